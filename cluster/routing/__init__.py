@@ -1,0 +1,1 @@
+"""Chooses engines for requests and carries their frames."""

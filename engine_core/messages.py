@@ -1,0 +1,94 @@
+"""What routers and engines say to each other about requests."""
+
+from typing import Annotated, Literal
+
+from msgspec import Meta, Struct
+
+from cownose.sampling import SamplingParams, TokenId
+
+Priority = Annotated[float, Meta(ge=-1.7976931348623157e308, le=1.7976931348623157e308)]
+FinishReason = Literal["stop", "length", "abort", "error"]
+
+
+class NewRequest(Struct, frozen=True, kw_only=True, omit_defaults=True):
+    """One sequence to generate. It holds all that is needed to generate the same tokens again, on any engine."""
+
+    id: str
+    """Made by the router, and unique across the cluster."""
+    prompt_token_ids: Annotated[list[TokenId], Meta(min_length=1)]
+    sampling: SamplingParams
+    eos_token_ids: tuple[TokenId, ...] = ()
+    choice: Annotated[int, Meta(ge=0, lt=2**31)] = 0
+    """Which of a call's `n` choices this is. Each draws different noise from the one seed."""
+    priority: Priority = 0.0
+    """Lower goes first."""
+    tenant: str = ""
+    cache_salt: str = ""
+    output_token_ids: list[TokenId] = []
+    """Tokens that were generated elsewhere. They count as output, and are not sent again."""
+    predicted_token_ids: list[TokenId] = []
+    """The caller's guess at the output, a source of drafts."""
+
+
+class TokenLogprobs(Struct, frozen=True, array_like=True):
+    """The model's own log-probability of one token, and the likeliest tokens at that position, best first."""
+
+    logprob: float
+    top_token_ids: list[int]
+    top_logprobs: list[float]
+
+
+class Failure(Struct, frozen=True, array_like=True):
+    """Why a request ended in `error`: it is the caller's fault, the queue was full, or something broke."""
+
+    kind: Literal["invalid", "overloaded", "nan", "internal"]
+    message: str
+
+
+class Event(Struct, frozen=True, array_like=True):
+    kind: Literal["queued", "scheduled", "preempted"]
+    time: float
+    """On the engine's monotonic clock."""
+
+
+class RequestOutput(Struct, omit_defaults=True):
+    """What happened to a request since its last output.
+
+    The first output accepts the request (a `queued` event) or refuses it (a `failure`), without waiting for its turn.
+    The last one, and only that, has a `finish_reason`.
+    """
+
+    request_id: str
+    token_ids: list[int] = []
+    """When the finish reason is `stop`, the last of these is the end-of-sequence or stop token."""
+    logprobs: list[TokenLogprobs] = []
+    """One for each of `token_ids`, if they were asked for."""
+    prompt_logprobs: list[TokenLogprobs] = []
+    """One for each prompt token but the first. Sent once, no later than the first token."""
+    num_cached_tokens: int | None = None
+    """Prompt tokens found in the cache. Sent once, no later than the first token."""
+    num_accepted_drafts: int = 0
+    num_rejected_drafts: int = 0
+    events: list[Event] = []
+    finish_reason: FinishReason | None = None
+    failure: Failure | None = None
+
+
+class EngineInfo(Struct, frozen=True, kw_only=True):
+    """What is fixed for an engine's life."""
+
+    fingerprint: bytes
+    """Of the weights, dtype and KV layout. Block hashes start from it."""
+    vocab_size: int
+    max_model_len: int
+    max_num_seqs: int
+    kv_blocks_total: int
+
+
+class EngineLoad(Struct, frozen=True, array_like=True):
+    running: int = 0
+    waiting: int = 0
+    kv_blocks_used: int = 0
+    """Held by live requests."""
+    pending_tokens: int = 0
+    """Tokens that are known and not computed yet, over all requests."""

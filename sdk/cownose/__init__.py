@@ -1,0 +1,1 @@
+"""The Cownose client SDK and the public types."""

@@ -1,0 +1,1 @@
+"""Runs models: loading, operations and their kernels, and the executor that the engine core drives."""
