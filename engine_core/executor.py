@@ -60,8 +60,21 @@ class ChunkResult:
 
 
 class Executor(Protocol):
+    @property
+    def max_steps_in_flight(self) -> int:
+        """2 lets a step be planned while the one before it runs; 1 does not."""
+
+    @property
+    def step_overhead(self) -> float:
+        """The fixed cost of a step, mostly reading the weights, as a multiple of the cost of one more token in it."""
+
+    def takes_drafts(self, request: NewRequest) -> bool: ...
+
     def prepare(self, request: NewRequest) -> Future[Any] | None:
         """Start slow work that must precede the request's first step, if it has any. A `ValueError` refuses it."""
 
     def submit(self, plan: StepPlan) -> Callable[[], list[ChunkResult]]:
         """Start a step, to run after those submitted before. The callable waits for one result per chunk."""
+
+    def close(self) -> None:
+        """Stop its threads."""

@@ -1,0 +1,83 @@
+"""The pool of KV blocks, which is also the prefix cache."""
+
+from collections import Counter, OrderedDict
+from collections.abc import Iterable, Iterator, Sequence
+
+from engine_core.config import BLOCK_SIZE
+
+
+def blocks_for(num_tokens: int) -> int:
+    return -(-num_tokens // BLOCK_SIZE)
+
+
+class BlockPool:
+    """A block is held by one or more requests, or it is free. A free block keeps its hash until it is taken again."""
+
+    def __init__(self, size: int) -> None:
+        self.size = size
+        self._holders = [0] * size
+        self._blank = list(reversed(range(size)))
+        """Free, with nothing worth keeping. A stack, so that memory already touched is used first."""
+        self._evictable: OrderedDict[int, None] = OrderedDict()
+        """Free and cached, least recently used first."""
+        self._block_of: dict[bytes, int] = {}
+        self._hash_of: list[bytes | None] = [None] * size
+
+    @property
+    def num_free(self) -> int:
+        return len(self._blank) + len(self._evictable)
+
+    def find(self, hashes: Iterable[bytes]) -> list[int]:
+        """The blocks of the longest cached prefix."""
+        found = []
+        for block_hash in hashes:
+            if (block := self._block_of.get(block_hash)) is None:
+                break
+            found.append(block)
+        return found
+
+    def room(self, hits: Sequence[int], releases: Iterable[Sequence[int]]) -> Iterator[int]:
+        """How many blocks could be taken beside `hits`: now, and then after each release in turn. Changes nothing."""
+        room = self.num_free - sum(not self._holders[block] for block in hits)
+        yield room
+        kept, released = set(hits), Counter[int]()
+        for blocks in releases:
+            released.update(blocks)
+            room += sum(released[block] == self._holders[block] and block not in kept for block in blocks)
+            yield room
+
+    def share(self, blocks: Iterable[int]) -> None:
+        for block in blocks:
+            if not self._holders[block]:
+                del self._evictable[block]
+            self._holders[block] += 1
+
+    def take(self, count: int) -> list[int]:
+        blocks = [self._blank.pop() if self._blank else self._evict() for _ in range(count)]
+        for block in blocks:
+            self._holders[block] = 1
+        return blocks
+
+    def release(self, blocks: Sequence[int]) -> None:
+        """Tail first, since a block is of no use without those before it."""
+        for block in reversed(blocks):
+            self._holders[block] -= 1
+            if self._holders[block]:
+                continue
+            if self._hash_of[block] is None:
+                self._blank.append(block)
+            else:
+                self._evictable[block] = None
+
+    def publish(self, block: int, block_hash: bytes) -> None:
+        """Offer a full block to other requests, unless an equal one is on offer already."""
+        if block_hash not in self._block_of:
+            self._block_of[block_hash] = block
+            self._hash_of[block] = block_hash
+
+    def _evict(self) -> int:
+        block, _ = self._evictable.popitem(last=False)
+        if (block_hash := self._hash_of[block]) is not None:
+            del self._block_of[block_hash]
+        self._hash_of[block] = None
+        return block

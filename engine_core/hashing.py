@@ -1,0 +1,29 @@
+"""The identity of a prefix, equal in every process: one hash for each full block, chained to the one before."""
+
+from collections.abc import Sequence
+from hashlib import sha256
+from struct import Struct
+
+import msgspec
+
+from engine_core.config import BLOCK_SIZE
+from engine_core.messages import NewRequest
+
+HASH_BYTES = 16
+
+_pack_block = Struct(f"<{BLOCK_SIZE}I").pack
+
+
+class BlockHasher:
+    def __init__(self, fingerprint: bytes, request: NewRequest) -> None:
+        keys = {"weights": fingerprint, "tenant": request.tenant, "salt": request.cache_salt}
+        self.root = sha256(msgspec.msgpack.encode(keys)).digest()[:HASH_BYTES]
+        """The first block's parent. Requests share nothing unless they share this."""
+        self.hashes: list[bytes] = []
+
+    def update(self, token_ids: Sequence[int]) -> None:
+        """Hash the blocks that have filled since the last call. `token_ids` is the whole sequence so far."""
+        hashes = self.hashes
+        for stop in range((len(hashes) + 1) * BLOCK_SIZE, len(token_ids) + 1, BLOCK_SIZE):
+            parent = hashes[-1] if hashes else self.root
+            hashes.append(sha256(parent + _pack_block(*token_ids[stop - BLOCK_SIZE : stop])).digest()[:HASH_BYTES])

@@ -1,0 +1,116 @@
+"""A request inside an engine: its status, its tokens, and how far their computation has come."""
+
+from collections.abc import Sequence
+from enum import Enum, auto
+from time import monotonic
+from typing import Any, Literal
+
+from engine_core.config import BLOCK_SIZE
+from engine_core.hashing import BlockHasher
+from engine_core.messages import Event, FinishReason, NewRequest, TokenLogprobs
+
+
+class Status(Enum):
+    WAITING = auto()
+    WAITING_FOR_GRAMMAR = auto()
+    RUNNING = auto()
+    PREEMPTED = auto()
+    STOPPED = auto()
+    LENGTH_CAPPED = auto()
+    ABORTED = auto()
+    IGNORED = auto()
+    FAILED = auto()
+
+
+FINISH_REASONS: dict[Status, FinishReason] = {
+    Status.STOPPED: "stop",
+    Status.LENGTH_CAPPED: "length",
+    Status.ABORTED: "abort",
+    Status.IGNORED: "length",
+    Status.FAILED: "error",
+}
+
+
+class Request:
+    def __init__(self, spec: NewRequest, router: bytes, arrival: int, fingerprint: bytes, max_model_len: int) -> None:
+        self.spec = spec
+        self.router = router
+        self.rank = (spec.priority, arrival)
+        """Lower is better. `arrival` is a sequence number, so no two ranks tie."""
+        self.status = Status.WAITING
+        self.events: list[Event] = []
+        """Those not reported yet."""
+        self.prepared: Any = None
+
+        self._token_ids = spec.prompt_token_ids + spec.output_token_ids
+        self.hasher = BlockHasher(fingerprint, spec)
+        self.hasher.update(self._token_ids)
+        self.max_num_tokens = min(len(spec.prompt_token_ids) + spec.sampling.max_tokens, max_model_len)
+        self._stop_token_ids = {
+            *spec.sampling.stop_token_ids,
+            *(() if spec.sampling.ignore_eos else spec.eos_token_ids),
+        }
+
+        self.is_prompt_reported = bool(spec.output_token_ids)
+        self.num_cached_tokens: int | None = None
+        """Prompt tokens found in the cache when it first ran."""
+        self.num_preemptions = 0
+        self.forget_progress()
+
+    def forget_progress(self) -> None:
+        """Drop all that lasts only while it runs."""
+        self.row = -1
+        self.block_ids: list[int] = []
+        self.num_sent_blocks = 0
+        self.num_published_blocks = 0
+        self.num_computed_tokens = 0
+        """Steps in flight count; drafts do not, until they are accepted."""
+        self.num_placeholders = 0
+        """Tokens that steps in flight will sample."""
+        self.draft_token_ids: Sequence[int] = ()
+        self.prompt_logprobs: list[TokenLogprobs] = []
+
+    @property
+    def token_ids(self) -> Sequence[int]:
+        """The prompt and the output."""
+        return self._token_ids
+
+    @property
+    def output_token_ids(self) -> Sequence[int]:
+        return self._token_ids[len(self.spec.prompt_token_ids) :]
+
+    @property
+    def num_pending_tokens(self) -> int:
+        """The gap that the scheduler spends its budget on."""
+        return len(self._token_ids) + self.num_placeholders - self.num_computed_tokens
+
+    @property
+    def room(self) -> int:
+        """How many more tokens it may generate, after those in flight."""
+        return self.max_num_tokens - len(self._token_ids) - self.num_placeholders
+
+    @property
+    def scores_prompt(self) -> bool:
+        return not self.is_prompt_reported and self.spec.sampling.prompt_logprobs is not None
+
+    @property
+    def reusable_hashes(self) -> Sequence[bytes]:
+        """The last token is always computed, for its logits. So is a whole prompt whose logprobs are wanted."""
+        return () if self.scores_prompt else self.hasher.hashes[: (len(self._token_ids) - 1) // BLOCK_SIZE]
+
+    def record(self, kind: Literal["queued", "scheduled", "preempted"]) -> None:
+        self.events.append(Event(kind, monotonic()))
+
+    def append(self, token_ids: Sequence[int]) -> tuple[int, Status | None]:
+        """Take tokens up to the one that ends the request. Return how many were taken, and the ending if any."""
+        known, ending = len(self._token_ids), None
+        for token_id in token_ids:
+            self._token_ids.append(token_id)
+            if token_id in self._stop_token_ids:
+                ending = Status.STOPPED
+                break
+            if len(self._token_ids) >= self.max_num_tokens:
+                ending = Status.LENGTH_CAPPED
+                break
+        self.hasher.update(self._token_ids)
+        return len(self._token_ids) - known, ending

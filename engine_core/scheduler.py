@@ -1,0 +1,162 @@
+"""Spends each step's token budget on the gaps between tokens known and tokens computed, best priority first."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from engine_core.blocks import BlockPool, blocks_for
+from engine_core.config import BLOCK_SIZE, EngineConfig
+from engine_core.executor import Admission, Chunk, StepPlan
+from engine_core.request import Request, Status
+from engine_core.waiting import WaitingQueue
+
+
+@dataclass(slots=True)
+class Step:
+    budget: int
+    """Tokens not spent yet."""
+    plan: StepPlan = field(default_factory=StepPlan)
+    requests: list[tuple[Request, int]] = field(default_factory=list)
+    """For each chunk, its request and that request's preemptions so far: one more makes the chunk's result void."""
+
+
+class Scheduler:
+    """Requests take turns from best to worst, and victims come only from those whose turn is still to come.
+
+    So nothing planned is ever undone, and a block can be offered to others as soon as its computation is planned.
+    """
+
+    def __init__(self, config: EngineConfig, pool: BlockPool) -> None:
+        self.waiting = WaitingQueue()
+        self.running: dict[int, Request] = {}
+        """By row."""
+        self._config = config
+        self._pool = pool
+        self._free_rows = list(reversed(range(config.max_num_seqs)))
+        self._released_rows: list[int] = []
+
+    def schedule(self) -> Step | None:
+        step = Step(self._config.max_num_batched_tokens)
+        behind = sorted(self.running.values(), key=_turn, reverse=True)
+        newcomer = self.waiting.best()
+        while step.budget:
+            if newcomer and (not behind or newcomer.spec.priority < behind[-1].spec.priority):
+                # No one passes a request that does not fit, or it could wait for ever.
+                newcomer = self.waiting.best() if self._admit(newcomer, behind, step) else None
+            elif behind:
+                num_running = len(self.running)
+                self._continue(behind.pop(), behind, step)
+                if len(self.running) < num_running:
+                    newcomer = None  # Memory is short.
+            else:
+                break
+        if not step.requests:
+            return None
+        self._add_drafts(step)
+        step.plan.released_rows, self._released_rows = self._released_rows, []
+        return step
+
+    def publish_blocks(self, request: Request) -> None:
+        """Offer the request's newly computed full blocks to the prefix cache."""
+        hashes = request.hasher.hashes
+        count = min(len(hashes), request.num_computed_tokens // BLOCK_SIZE)
+        if count > request.num_published_blocks and self._config.enable_prefix_caching:
+            for index in range(request.num_published_blocks, count):
+                self._pool.publish(request.block_ids[index], hashes[index])
+            request.num_published_blocks = count
+
+    def release(self, request: Request) -> None:
+        """Take back a running request's blocks and row. Steps run in order, so one in flight comes to no harm."""
+        self._pool.release(request.block_ids)
+        del self.running[request.row]
+        self._free_rows.append(request.row)
+        self._released_rows.append(request.row)
+        request.forget_progress()
+
+    def _admit(self, request: Request, behind: list[Request], step: Step) -> bool:
+        """Give a waiting request a row and blocks for all its tokens, preempting only if that makes it fit."""
+        if not self._free_rows and not behind:
+            return False
+        hits = self._pool.find(request.reusable_hashes)
+        num_new = blocks_for(len(request.token_ids)) - len(hits)
+        victims = sorted(behind, key=lambda victim: victim.rank, reverse=True)
+        rooms = enumerate(self._pool.room(hits, (victim.block_ids for victim in victims)))
+        num_victims = next((count for count, room in rooms if room >= num_new and (count or self._free_rows)), None)
+        if num_victims is None:
+            return False
+        self.waiting.serve(request)
+        for victim in victims[:num_victims]:
+            behind.remove(victim)
+            self._preempt(victim)
+
+        self._pool.share(hits)
+        request.block_ids = hits + self._pool.take(num_new)
+        request.num_published_blocks = len(hits)
+        request.num_computed_tokens = len(hits) * BLOCK_SIZE
+        if request.num_cached_tokens is None:
+            request.num_cached_tokens = min(request.num_computed_tokens, len(request.spec.prompt_token_ids))
+        request.row = self._free_rows.pop()
+        request.status = Status.RUNNING
+        request.record("scheduled")
+        self.running[request.row] = request
+        step.plan.admissions.append(Admission(request.row, request.spec, list(request.token_ids), request.prepared))
+        self._add_chunk(request, step)
+        return True
+
+    def _continue(self, request: Request, behind: list[Request], step: Step) -> None:
+        # Drafts follow the last token, so a request that is drafting lets its step in flight end first.
+        is_held = request.num_placeholders and (request.draft_token_ids or not request.room)
+        if is_held or not request.num_pending_tokens:
+            return
+        if request.num_computed_tokens == len(request.block_ids) * BLOCK_SIZE:
+            while not self._pool.num_free:
+                victim = max([request, *behind], key=lambda victim: victim.rank)
+                self._preempt(victim)
+                if victim is request:
+                    return
+                behind.remove(victim)
+            request.block_ids += self._pool.take(1)
+        self._add_chunk(request, step)
+
+    def _preempt(self, request: Request) -> None:
+        self.release(request)
+        request.status = Status.PREEMPTED
+        request.num_preemptions += 1
+        request.record("preempted")
+        self.waiting.push(request)
+
+    def _add_chunk(self, request: Request, step: Step) -> None:
+        start, pending = request.num_computed_tokens, request.num_pending_tokens
+        count = min(pending, step.budget)
+        samples = count == pending and request.room > 0
+        step.plan.chunks.append(
+            Chunk(request.row, start, start + count, _unsent_blocks(request), samples, (), request.scores_prompt)
+        )
+        step.requests.append((request, request.num_preemptions))
+        step.budget -= count
+        request.num_computed_tokens += count
+        request.num_placeholders += samples
+        self.waiting.charge(request.spec.tenant, count)
+        self.publish_blocks(request)
+
+    def _add_drafts(self, step: Step) -> None:
+        """Drafts get only the budget and the blocks that no real token wanted."""
+        for (request, _), chunk in zip(step.requests, step.plan.chunks, strict=True):
+            if not request.draft_token_ids:
+                continue
+            slots = (len(request.block_ids) + self._pool.num_free) * BLOCK_SIZE - chunk.stop
+            drafts = request.draft_token_ids[: min(step.budget, slots, request.room)]
+            request.draft_token_ids = chunk.draft_token_ids = drafts
+            request.block_ids += self._pool.take(blocks_for(chunk.stop + len(drafts)) - len(request.block_ids))
+            chunk.new_block_ids = [*chunk.new_block_ids, *_unsent_blocks(request)]
+            step.budget -= len(drafts)
+
+
+def _turn(request: Request) -> tuple[float, bool, int]:
+    """Within a priority, requests that need one token go before those that could take the whole budget."""
+    priority, arrival = request.rank
+    return priority, request.num_pending_tokens > 1, arrival
+
+
+def _unsent_blocks(request: Request) -> Sequence[int]:
+    start, request.num_sent_blocks = request.num_sent_blocks, len(request.block_ids)
+    return request.block_ids[start:]
