@@ -1,0 +1,1 @@
+"""The HTTP API. A dialect only translates requests into the pipeline, and its deltas out."""

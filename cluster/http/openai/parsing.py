@@ -1,0 +1,60 @@
+"""Decodes a request, and refuses the fields that other servers honour and this one cannot."""
+
+from typing import Any, TypeVar
+
+import msgspec
+
+from cluster.http.body import check_depth, decode
+from cownose.errors import BadRequestError
+from cownose.requests import GenerationRequest
+
+R = TypeVar("R", bound=GenerationRequest)
+
+# Each field, with the values besides null and empty ones at which it changes nothing. A field that one route has, such
+# as `echo`, is refused on the others.
+_UNSUPPORTED: dict[str, tuple[Any, ...]] = {
+    "tool_choice": ("none", "auto"),
+    "function_call": ("none", "auto"),
+    "modalities": (["text"],),
+    "reasoning_effort": ("none",),
+    "verbosity": ("medium",),
+    "best_of": (1,),
+    "length_penalty": (1,),
+    **dict.fromkeys(("tools", "functions", "audio", "suffix", "echo", "top_logprobs"), ()),
+    **dict.fromkeys(("use_beam_search", "truncate_prompt_tokens", "return_tokens_as_token_ids", "prompt_embeds"), ()),
+    **dict.fromkeys(("chat_template", "documents", "kv_transfer_params", "custom_logit_processor", "lora_path"), ()),
+    **dict.fromkeys(("guided_json", "guided_regex", "guided_choice", "guided_grammar", "structural_tag"), ()),
+    **dict.fromkeys(("regex", "ebnf", "json_schema", "grammar"), ()),
+}
+_UNSUPPORTED_IN_STRUCTURED_OUTPUTS = (
+    "structural_tag",
+    "whitespace_pattern",
+    "disable_any_whitespace",
+    "disable_additional_properties",
+)
+_FREE_FORM = ("response_format", "structured_outputs", "logits_processors", "chat_template_kwargs")
+
+_Others = msgspec.defstruct(
+    "_Others", [(name, Any, None) for name in (*_UNSUPPORTED, "web_search_options", "structured_outputs")]
+)
+
+
+def parse_request(body: bytes, type_: type[R]) -> R:
+    request = decode(body, type_)
+    others: Any = decode(body, _Others)
+    for name, harmless in _UNSUPPORTED.items():
+        if (value := getattr(others, name)) and value not in harmless and not hasattr(request, name):
+            raise _unsupported(name)
+    if others.web_search_options is not None:  # Even an empty one asks for a search.
+        raise _unsupported("web_search_options")
+    for name in _UNSUPPORTED_IN_STRUCTURED_OUTPUTS:
+        if (others.structured_outputs or {}).get(name):
+            raise _unsupported(f"structured_outputs.{name}")
+    for name in _FREE_FORM:
+        if value := getattr(request, name, None):
+            check_depth(value, name)
+    return request
+
+
+def _unsupported(param: str) -> BadRequestError:
+    return BadRequestError(f"`{param}` is not supported.", param, code="unsupported_parameter")

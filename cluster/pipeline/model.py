@@ -1,0 +1,124 @@
+"""A served model: the entry to the pipeline, which checks a request and sends it to the engines."""
+
+import asyncio
+import secrets
+import time
+from pathlib import Path
+
+import msgspec
+from msgspec.structs import replace
+
+from cluster.config import ServerConfig
+from cluster.pipeline.choice import Choice
+from cluster.pipeline.defaults import read_defaults, read_eos_token_ids
+from cluster.pipeline.generation import Generation
+from cluster.pipeline.parameters import sampling_params
+from cluster.pipeline.prompts import Prompt, chat_prompt, completion_prompts
+from cluster.routing.interface import Engines, NoEngineError
+from cluster.text.template import ChatTemplate, content_text
+from cluster.text.tokenizer import Tokenizer, read_tokenizer_files
+from cownose.errors import UnavailableError
+from cownose.requests import ChatRequest, CompletionRequest, GenerationRequest
+from engine_core.errors import StartupError
+from engine_core.messages import EngineInfo, NewRequest
+from sampling.processors.registry import ProcessorRegistry
+from workers.download import model_folder
+
+_MAX_INLINE_BYTES = 2048
+"""A request up to this size is prepared in about a millisecond, which is not worth a thread."""
+
+
+class ServedModel:
+    def __init__(self, config: ServerConfig, engines: Engines) -> None:
+        """Load the tokenizer, the chat template and the generation config. Blocks, and may raise `StartupError`."""
+        self.config = config
+        self.engines = engines
+        self.created = int(time.time())
+        self.processors = ProcessorRegistry(config.logits_processors)
+        folder = model_folder(config.model, config.revision, weights=False)
+        self._defaults = read_defaults(folder, config.override_generation_config)
+        files = read_tokenizer_files(folder)
+        source = _read_template(config.chat_template) if config.chat_template else files.chat_template
+        self.tokenizer = Tokenizer(files.definition, source or "")
+        self._template = ChatTemplate(source, self.tokenizer, files.special_tokens) if source else None
+        self._eos_token_ids = sorted(
+            id_ for id_ in {files.eos_token_id, *read_eos_token_ids(folder)} if id_ is not None
+        )
+
+    async def generate(self, request: ChatRequest | CompletionRequest) -> Generation:
+        """Return once the engines have accepted every choice. Raises `APIError`, and then leaves nothing running."""
+        call_id = secrets.token_hex(16)
+        try:
+            info = await self.engines.info()
+            if _is_quick_to_prepare(request):
+                requests, choices = self._prepare(call_id, request, info)
+            else:
+                requests, choices = await asyncio.to_thread(self._prepare, call_id, request, info)
+            submission = await self.engines.submit(requests)
+        except NoEngineError as error:
+            raise UnavailableError(str(error) or "No engine is up.") from None
+        generation = Generation(call_id, submission, choices, request.n or 1)
+        try:
+            await generation.wait_until_accepted()
+        except BaseException:
+            generation.close()
+            raise
+        return generation
+
+    def _prepare(
+        self, call_id: str, request: ChatRequest | CompletionRequest, info: EngineInfo
+    ) -> tuple[list[NewRequest], dict[str, Choice]]:
+        prompts = self._prompts(request, info)
+        shared = sampling_params(request, self._defaults, self.tokenizer, self.processors, info)
+        eos_token_ids = tuple(id_ for id_ in self._eos_token_ids if id_ < info.vocab_size)
+        predicted_token_ids = self._predicted_token_ids(request, info)
+        priority = request.priority or 0.0
+        requests: list[NewRequest] = []
+        choices = {}
+        for prompt in prompts:
+            max_tokens = min(shared.max_tokens, info.max_model_len - len(prompt.token_ids))
+            seed = secrets.randbits(63) if request.seed is None else request.seed
+            sampling = replace(shared, seed=seed, max_tokens=max_tokens, min_tokens=min(shared.min_tokens, max_tokens))
+            for choice in range(request.n or 1):
+                index = len(requests)
+                new_request = NewRequest(
+                    id=f"{call_id}-{index}",
+                    prompt_token_ids=prompt.token_ids,
+                    sampling=sampling,
+                    eos_token_ids=eos_token_ids,
+                    choice=choice,
+                    priority=0.0 - priority if self.config.priority_order == "higher_first" else priority,
+                    cache_salt=request.cache_salt or "",
+                    predicted_token_ids=predicted_token_ids,
+                )
+                requests.append(new_request)
+                choices[new_request.id] = Choice(index, prompt, request, self.tokenizer)
+        return requests, choices
+
+    def _prompts(self, request: ChatRequest | CompletionRequest, info: EngineInfo) -> list[Prompt]:
+        if isinstance(request, ChatRequest):
+            return [chat_prompt(request, self._template, self.tokenizer, info)]
+        return completion_prompts(request, self.tokenizer, info)
+
+    def _predicted_token_ids(self, request: GenerationRequest, info: EngineInfo) -> list[int]:
+        """A prediction is only a hint, so whatever no output could match is dropped."""
+        if request.prediction is None:
+            return []
+        text = content_text(request.prediction["content"], "prediction.content")
+        token_ids = self.tokenizer.encode(text[: info.max_model_len * self.tokenizer.max_token_bytes])
+        return [id_ for id_ in token_ids[: info.max_model_len] if id_ < info.vocab_size]
+
+
+def _is_quick_to_prepare(request: GenerationRequest) -> bool:
+    has_grammar = request.response_format or request.structured_outputs
+    return not has_grammar and len(msgspec.json.encode(request)) <= _MAX_INLINE_BYTES
+
+
+def _read_template(path: str) -> str:
+    try:
+        source = Path(path).read_text(encoding="utf-8-sig")
+    except (OSError, UnicodeDecodeError) as error:
+        raise StartupError(f"Cannot read the chat template {path}: {error}") from None
+    if not source.strip():
+        raise StartupError(f"The chat template {path} is empty.")
+    return source

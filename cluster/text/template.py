@@ -1,0 +1,119 @@
+"""Renders messages into a prompt, in which only the template's own control tokens are control tokens."""
+
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+from jinja2 import TemplateSyntaxError
+from transformers.utils.chat_template_utils import render_jinja_template
+
+from cluster.text.tokenizer import BREAK, Tokenizer
+from cownose.errors import BadRequestError
+from cownose.requests import ContentPart, Message
+from engine_core.errors import StartupError
+
+# What the renderer takes as its own arguments, or gives to every template.
+_RESERVED = frozenset(
+    {"self", "messages", "conversations", "tools", "documents", "chat_template", "return_assistant_tokens_mask"}
+    | {"add_generation_prompt", "continue_final_message", "raise_exception", "strftime_now", "namespace", "range"}
+)
+
+
+def content_text(content: str | list[ContentPart] | None, param: str) -> str:
+    """The text of a message's content. Its parts are joined by newlines."""
+    if not isinstance(content, list):
+        return content or ""
+    texts = []
+    for part in content:
+        if part["type"] not in ("text", "refusal"):
+            raise BadRequestError(f"`{param}` has a part of type {part['type'][:40]!r}; only text is supported.", param)
+        text = part.get("text") if part["type"] == "text" else part.get("refusal")
+        if text is None:
+            raise BadRequestError(f"`{param}` has a part with no `{part['type']}`.", param)
+        texts.append(text)
+    return "\n".join(texts)
+
+
+class _Escaper:
+    """Breaks every control token in a caller's strings."""
+
+    def __init__(self, tokens: Iterable[str]) -> None:
+        tokens = list(tokens)
+        alternatives = "|".join(map(re.escape, tokens)) or "(?!)"
+        self._token = re.compile(alternatives)
+        # Matching only the first character also finds tokens that overlap.
+        self._first_character = re.compile(f"(?={alternatives}).", re.DOTALL)
+        self._beginnings = {token[:end] for token in tokens for end in range(1, len(token))}
+        self._last_characters = {beginning[-1] for beginning in self._beginnings}
+        self._longest = max(map(len, tokens), default=0)
+
+    def __call__(self, value: Any) -> Any:
+        if isinstance(value, str):
+            return self._escape(value)
+        if isinstance(value, dict):
+            return {self(key): self(item) for key, item in value.items()}
+        return [self(item) for item in value] if isinstance(value, list) else value
+
+    def _escape(self, text: str) -> str:
+        if self._token.search(text):
+            text = self._first_character.sub(rf"\g<0>{BREAK}", text)
+        # A template may trim this text and put another right after it, which could complete a token.
+        trimmed = text.rstrip()
+        if trimmed[-1:] in self._last_characters and any(
+            trimmed[-length:] in self._beginnings for length in range(1, self._longest)
+        ):
+            return trimmed + BREAK + text[len(trimmed) :]
+        return text
+
+
+class ChatTemplate:
+    def __init__(self, source: str, tokenizer: Tokenizer, special_tokens: Mapping[str, Any]) -> None:
+        """`special_tokens` are the variables, such as `bos_token`, that the template expects."""
+        try:
+            render_jinja_template([], chat_template=source)
+        except TemplateSyntaxError as error:
+            raise StartupError(f"The chat template is not valid Jinja: line {error.lineno}: {error.message}") from None
+        self._source = source
+        self._special_tokens = special_tokens
+        self._knows_developer = re.search("""["']developer["']""", source) is not None
+        self._escape = _Escaper(tokenizer.control_tokens)
+        # Markers such as `<think>` are part of the text that a model returns, and go back to it as they came.
+        self._escape_assistant = _Escaper(tokenizer.special_tokens)
+
+    def render(
+        self,
+        messages: Sequence[Message],
+        variables: Mapping[str, Any],
+        *,
+        add_generation_prompt: bool = True,
+        continue_final_message: bool = False,
+    ) -> str:
+        """Return the text for `Tokenizer.encode`."""
+        for name in variables:
+            if name in _RESERVED or name in self._special_tokens:
+                raise BadRequestError(f"`chat_template_kwargs` cannot set `{name}`.", "chat_template_kwargs")
+        conversation = [self._message(message, f"messages[{index}]") for index, message in enumerate(messages)]
+        try:
+            # transformers annotates the result as a string, but it is the texts and their assistant spans.
+            texts = render_jinja_template(
+                [conversation],
+                chat_template=self._source,
+                add_generation_prompt=add_generation_prompt,
+                continue_final_message=continue_final_message,
+                **self._special_tokens,
+                **self._escape(dict(variables)),
+            )[0]
+        except Exception as error:  # A template is a program, and can raise anything at input that it does not expect.
+            cause = str(error).replace(BREAK, "")[:300]
+            raise BadRequestError(f"The chat template refused the messages: {cause}", "messages") from None
+        return texts[0]
+
+    def _message(self, message: Message, param: str) -> dict[str, Any]:
+        role = message["role"]
+        if role == "tool" or message.get("tool_calls"):
+            raise BadRequestError(f"`{param}` is a tool call or result, and tools are not supported.", param)
+        escape = self._escape_assistant if role == "assistant" else self._escape
+        fields = {key: escape(value) for key, value in message.items() if key != "content" and value}
+        fields["role"] = "system" if role == "developer" and not self._knows_developer else role
+        fields["content"] = escape(content_text(message.get("content"), f"{param}.content"))
+        return fields
