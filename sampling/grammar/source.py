@@ -8,7 +8,7 @@ from functools import lru_cache
 from typing import Annotated, TypeVar
 
 import msgspec
-from llguidance import LLMatcher, LLParserLimits
+from llguidance import LLMatcher, LLParserLimits, regex_to_lark
 from llguidance.gbnf_to_lark import gbnf_to_lark
 
 from cownose.sampling import Grammar
@@ -61,7 +61,8 @@ def translate(grammar: Grammar) -> str:
                     defaults={"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "},
                 )
             case "regex":
-                return LLMatcher.grammar_from_regex(grammar.source)
+                # Whoever writes \d wants 0 to 9, not the digits of every script.
+                return LLMatcher.grammar_from_lark(f"start: /{regex_to_lark(grammar.source, use_ascii='d')}/")
             case "choice":
                 return LLMatcher.grammar_from_lark(_choices_to_lark(grammar.source))
             case "grammar":

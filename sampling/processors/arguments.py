@@ -15,11 +15,15 @@ class NoArguments(Struct, frozen=True):
     pass
 
 
-def find_struct(function: Callable[..., Any], arity: int, index: int) -> type[Struct]:
-    """The annotation of parameter `index` of a function that will be called with `arity` arguments."""
+def find_struct(function: Callable[..., Any], parameters: tuple[str, ...]) -> type[Struct]:
+    """The annotation of the parameter that gets `args`, when `parameters` are passed by position."""
     signature = inspect.signature(function)
-    signature.bind(*range(arity))
-    annotation = list(signature.parameters.values())[index].annotation
+    try:
+        bound = signature.bind(*parameters).arguments
+    except TypeError:
+        raise TypeError(f"it must take ({', '.join(parameters)})") from None
+    annotations = (signature.parameters[name].annotation for name, value in bound.items() if value == "args")
+    annotation = next(annotations, inspect.Parameter.empty)
     if annotation is inspect.Parameter.empty:
         return NoArguments
     # Only this annotation is evaluated: the others may name torch, imported for type checkers alone.

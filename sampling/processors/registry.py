@@ -42,9 +42,9 @@ class _Entry:
 def _examine(target: Any) -> _Entry:
     is_callback = not isinstance(target, type)
     if is_callback:
-        struct = find_struct(target, arity=3, index=2)
+        struct = find_struct(target, ("token_ids", "logits", "args"))
     elif issubclass(target, LogitsProcessor) and not inspect.isabstract(target):
-        struct = find_struct(target, arity=3, index=0)
+        struct = find_struct(target, ("args", "prompt_token_ids", "vocab_size"))
     else:
         raise TypeError("a class must be a subclass of LogitsProcessor that defines `edit`")
     return _Entry(target, is_callback, struct, _schema_of(struct))
