@@ -117,6 +117,13 @@ class Row:
             self.penalties.observe(token_id)
         self.output.append(token_id)
 
+    def forced_token_ids(self) -> list[int]:
+        try:
+            return self.grammar.forced_token_ids() if self.grammar else []
+        except ValueError as error:
+            self._fail("the grammar", error)
+            return []
+
     def has_ended(self) -> bool:
         return self.output[-1] in self._end_token_ids or len(self.output) >= self.params.max_tokens
 

@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass
 
+import torch
 from torch import Tensor
 
 from engine_core.executor import Admission, Chunk, ChunkResult
@@ -39,12 +40,13 @@ class _Turn:
 
     def result(self) -> ChunkResult:
         row = self.row
-        result = ChunkResult(self.token_ids, self.logprobs, failure=row.failure)
+        result = ChunkResult(self.token_ids, self.logprobs)
         if row.grammar and not row.failure:
             if row.has_ended():
                 result.grammar_ended = self.token_ids[-1] in row.grammar_eos_token_ids
             else:
-                result.forced_token_ids = row.grammar.forced_token_ids()
+                result.forced_token_ids = row.forced_token_ids()
+        result.failure = row.failure
         return result
 
 
@@ -124,7 +126,7 @@ class Sampler:
     def _score(self, logits: Tensor, turns: list[_Turn]) -> RawScores:
         rows: Sequence[int] = [turn.logits_row for turn in turns]
         if any(turn.row.stages or turn.row.penalties for turn in turns):
-            logits, rows = logits[list(rows)], range(len(rows))
+            logits, rows = torch.stack([logits[row] for row in rows]), range(len(rows))
         scores = RawScores(self._kernels, logits, rows, [turn.row.params.logprobs or 0 for turn in turns])
         for turn, is_number in zip(turns, scores.are_numbers, strict=True):
             if not is_number:

@@ -3,7 +3,6 @@
 import threading
 from collections import OrderedDict
 from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import dataclass
 from pathlib import Path
 
 import msgspec
@@ -17,13 +16,32 @@ _THREADS = 8
 """Enough that a few hard grammars do not hold up the easy ones behind them."""
 
 
-@dataclass(slots=True)
 class CompiledGrammar:
-    matcher: LLMatcher
-    """At the start of the output. Requests advance copies of it."""
-    eos_token_ids: frozenset[int]
-    exhausted: bool = False
-    """A copy has hit one of llguidance's limits. Copies share their lexer, so later requests need a new one."""
+    """A matcher at the start of the output, of which each request advances a copy.
+
+    The copies share a lexer, which grows as they use it. One that takes it past llguidance's limits breaks it for all,
+    and sets `matcher` to None, so that the others move to a new one.
+    """
+
+    def __init__(self, grammar: Grammar, tokenizer: LLTokenizer) -> None:
+        self.eos_token_ids = frozenset(tokenizer.eos_tokens)
+        self._grammar = grammar
+        self._tokenizer = tokenizer
+        self.matcher: LLMatcher | None = on_deep_stack(self._build)
+
+    def sound_matcher(self) -> LLMatcher:
+        if self.matcher is None:
+            self.matcher = on_deep_stack(self._build)
+        return self.matcher
+
+    def _build(self) -> LLMatcher:
+        matcher = LLMatcher(self._tokenizer, translate(self._grammar), log_level=0, limits=LIMITS)
+        # The first mask is often the slowest, and it shows a grammar that matches nothing.
+        trial = matcher.deep_copy()
+        trial.compute_bitmask()
+        if trial.is_error():
+            raise refusal(self._grammar, trial.get_error().removesuffix("<non-verbose/>"))
+        return matcher
 
 
 class GrammarCompiler:
@@ -39,8 +57,8 @@ class GrammarCompiler:
         """Call this from one thread. The future is the caller's own to cancel; a bad grammar gives a `ValueError`."""
         key = (tenant, grammar, eos_token_ids)
         shared = self._cache.pop(key, None)
-        if shared is None or (shared.done() and (shared.exception() or shared.result().exhausted)):
-            shared = self._pool.submit(on_deep_stack, lambda: self._compile(grammar, eos_token_ids))
+        if shared is None or (shared.done() and (shared.exception() or shared.result().matcher is None)):
+            shared = self._pool.submit(lambda: CompiledGrammar(grammar, self._tokenizer(eos_token_ids)))
         self._cache[key] = shared
         if len(self._cache) > _CACHE_SIZE:
             self._cache.popitem(last=False)
@@ -50,16 +68,6 @@ class GrammarCompiler:
 
     def close(self) -> None:
         self._pool.shutdown(wait=False, cancel_futures=True)
-
-    def _compile(self, grammar: Grammar, eos_token_ids: tuple[int, ...]) -> CompiledGrammar:
-        tokenizer = self._tokenizer(eos_token_ids)
-        matcher = LLMatcher(tokenizer, translate(grammar), log_level=0, limits=LIMITS)
-        # The first mask is often the slowest, and it shows a grammar that matches nothing.
-        trial = matcher.deep_copy()
-        trial.compute_bitmask()
-        if trial.is_error():
-            raise refusal(grammar, trial.get_error())
-        return CompiledGrammar(matcher, frozenset(tokenizer.eos_tokens))
 
     def _tokenizer(self, eos_token_ids: tuple[int, ...]) -> LLTokenizer:
         with self._tokenizers_lock:

@@ -17,8 +17,8 @@ T = TypeVar("T")
 
 MAX_GRAMMAR_BYTES = 128 << 10
 
-LIMITS = LLParserLimits(verbose_errors=False)
-"""llguidance's own bounds on the work for one token, which keep a hard grammar from stalling a step."""
+LIMITS = LLParserLimits(max_grammar_size=50_000, initial_lexer_fuel=200_000, verbose_errors=False)
+"""Beyond these sizes a grammar can take llguidance minutes. It also bounds the work for each token."""
 
 _NAMES = {"json": "JSON schema", "regex": "regex", "choice": "list of choices", "grammar": "grammar"}
 _GBNF_RULE = re.compile(r"^[ \t]*[\w-]+[ \t]*::=", re.MULTILINE)

@@ -1,4 +1,5 @@
 import enum
+import itertools
 import json
 import re
 import threading
@@ -6,10 +7,11 @@ import threading
 import pydantic
 import pytest
 import torch
+from llguidance import LLParserLimits
 from msgspec.structs import replace
 
 from cownose.sampling import Grammar
-from sampling.grammar import compiler
+from sampling.grammar import compiler, constraint
 from sampling.grammar.source import MAX_GRAMMAR_BYTES, check_grammar
 from tests.sampling.harness import EOS, THINK, VOCABULARY, model, request, run
 
@@ -62,6 +64,9 @@ def test_a_model_that_loves_whitespace_still_ends(sampler):
     grammar = schema({"type": "array", "items": {"const": 1}, "minItems": 2, "maxItems": 2})
     (stream,) = generate(sampler, grammar, 1, model=preferring(VOCABULARY.encode(" \n\t")))
     assert stream.text == "[1, 1]"
+    loose = schema({**json.loads(grammar.source), "x-guidance": {"whitespace_pattern": "[ \\n]{1,20}"}})
+    (stream,) = generate(sampler, loose, 1, model=preferring(VOCABULARY.encode("\n")))
+    assert json.loads(stream.text) == [1, 1] and "\n" * 20 in stream.text and "\n" * 21 not in stream.text
 
 
 @pytest.mark.parametrize(
@@ -162,3 +167,23 @@ def test_a_slow_grammar_holds_up_no_other_and_one_waiter_can_leave(sampler, monk
     assert leaving.cancel() and not staying.done()
     release.set()
     assert staying.result(30).eos_token_ids == set(EOS)
+
+
+def test_a_request_that_breaks_a_shared_lexer_fails_alone(sampler, monkeypatch):
+    monkeypatch.setattr(compiler, "LIMITS", LLParserLimits(max_lexer_states=150))
+    grammar = Grammar("regex", "x[ab]*a[ab]{12}|y[0-9]{60}")
+    x, y, a, b = (VOCABULARY.encode(letter)[0] for letter in "xyab")
+    greedy = request(grammar=grammar, max_tokens=500, logit_bias={x: 100, a: 9, b: 9}, min_tokens=500)
+    modest = request(grammar=grammar, max_tokens=500, logit_bias={y: 100})
+    (alone,) = run(sampler, [replace(modest, tenant="other")])
+    failed, beside = run(sampler, [greedy, modest])
+    assert failed.last.failure.kind == "invalid" and "lexer" in failed.last.failure.message
+    assert len(failed.output) < len(beside.output)
+    assert beside.output == alone.output and beside.last.grammar_ended
+
+
+def test_a_grammar_that_keeps_stalling_the_step_fails_its_request(sampler, monkeypatch):
+    monkeypatch.setattr(constraint, "thread_time", itertools.count(step=0.02).__next__)
+    slow, plain = run(sampler, [request(grammar=Grammar("regex", "x{99}")), request(ignore_eos=True)])
+    assert "too slow" in slow.last.failure.message and len(slow.output) < 6
+    assert len(plain.output) == 16

@@ -55,7 +55,7 @@ def test_a_mixed_batch_with_drafts_and_preemption_equals_each_alone(sampler, reg
     streams = [Stream(sampler, each, row) for row, each in enumerate(requests)]
 
     def drafts(stream):
-        truth = alone[streams.index(stream)].output[len(stream.output) :] + [7, 8]
+        truth = [*alone[streams.index(stream)].output[len(stream.output) :], 7, 8]
         guess = [token if rng.random() < 0.8 else rng.randrange(VOCAB_SIZE) for token in truth[: rng.randint(0, 5)]]
         return guess if sampler.takes_drafts(stream.request) else []
 
