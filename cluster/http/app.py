@@ -1,5 +1,6 @@
 """The routes of the HTTP API."""
 
+import asyncio
 from collections.abc import Callable, Collection, Sequence
 from functools import partial
 
@@ -20,11 +21,13 @@ from cownose.errors import APIError, BadRequestError, NotFoundError, Unavailable
 from cownose.requests import ChatRequest, CompletionRequest
 from cownose.responses import Listing, Model, ProcessorInfo
 
+_MAX_INLINE_BYTES = 2**16
+
 
 def create_app(models: Sequence[ServedModel], api_keys: Callable[[], Collection[str]]) -> Starlette:
     """`api_keys` is called for each request, so that keys can change while serving. With none, the server is open."""
     api = _Api(models)
-    return Starlette(
+    app = Starlette(
         routes=[
             Route("/v1/chat/completions", partial(api.generate, ChatRequest), methods=["POST"]),
             Route("/v1/completions", partial(api.generate, CompletionRequest), methods=["POST"]),
@@ -37,6 +40,9 @@ def create_app(models: Sequence[ServedModel], api_keys: Callable[[], Collection[
         middleware=[Middleware(Gate, api_keys)],
         exception_handlers={HTTPException: _routing_error},
     )
+    # A redirect would be built from the `Host` header, and is wrong behind a proxy that ends TLS.
+    app.router.redirect_slashes = False
+    return app
 
 
 class _Api:
@@ -44,8 +50,10 @@ class _Api:
         self._models = {model.config.name: model for model in models}
 
     async def generate(self, type_: type[ChatRequest | CompletionRequest], http: Request) -> Response:
-        request = parse_request(await read_body(http), type_)
-        return UntilDisconnect(partial(answer, self._find(request.model), request))
+        body = await read_body(http)
+        parse = partial(parse_request, body, type_)
+        request = parse() if len(body) <= _MAX_INLINE_BYTES else await asyncio.to_thread(parse)
+        return UntilDisconnect(partial(answer, self._find(request.model or None), request))
 
     async def models(self, http: Request) -> Response:
         return json_response(Listing([await _describe(model) for model in self._models.values()]))
@@ -69,10 +77,10 @@ class _Api:
     def _find(self, name: str | None) -> ServedModel:
         if name in self._models:
             return self._models[name]
-        if not name and len(self._models) == 1:
+        if name is None and len(self._models) == 1:
             return next(iter(self._models.values()))
         served = ", ".join(self._models)
-        if not name:
+        if name is None:
             raise BadRequestError(f"`model` is missing. Served here: {served}.", "model")
         raise NotFoundError(
             f"The model {name!r} does not exist. Served here: {served}.", "model", code="model_not_found"

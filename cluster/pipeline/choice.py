@@ -1,7 +1,5 @@
 """One choice's way from engine outputs to text: token bytes, then UTF-8, then stop strings."""
 
-from collections.abc import Sequence
-
 from msgspec import Struct
 
 from cluster.pipeline.prompts import Prompt
@@ -23,18 +21,6 @@ class Delta(Struct, gc=False):
     text_offsets: list[int]
     """Where each token begins in the choice's text, if logprobs were asked for."""
     finish_reason: FinishReason | None
-
-
-def join_deltas(deltas: Sequence[Delta]) -> Delta:
-    """The one delta that adds as much as all these, which belong to one choice."""
-    return Delta(
-        deltas[0].index,
-        "".join(delta.text for delta in deltas),
-        [token_id for delta in deltas for token_id in delta.token_ids],
-        [entry for delta in deltas for entry in delta.logprobs],
-        [offset for delta in deltas for offset in delta.text_offsets],
-        deltas[-1].finish_reason,
-    )
 
 
 class Choice:

@@ -4,7 +4,7 @@ import time
 from types import TracebackType
 from typing import Self
 
-from cluster.pipeline.choice import Choice, Delta, join_deltas
+from cluster.pipeline.choice import Choice, Delta
 from cluster.routing.interface import Submission
 from cownose.errors import APIError, BadRequestError, OverloadedError, ServerError
 from cownose.responses import CompletionTokensDetails, PromptTokensDetails, Usage
@@ -66,11 +66,19 @@ class Generation:
 
     async def collect(self) -> list[Delta]:
         """Wait for the end, and return one delta for each whole choice."""
-        by_choice: list[list[Delta]] = [[] for _ in self.choices]
+        wholes = [Delta(choice.index, "", [], [], [], None) for choice in self.choices]
+        texts: list[list[str]] = [[] for _ in wholes]
         while deltas := await self.receive():
             for delta in deltas:
-                by_choice[delta.index].append(delta)
-        return [join_deltas(deltas) for deltas in by_choice]
+                texts[delta.index].append(delta.text)
+                whole = wholes[delta.index]
+                whole.token_ids += delta.token_ids
+                whole.logprobs += delta.logprobs
+                whole.text_offsets += delta.text_offsets
+                whole.finish_reason = delta.finish_reason
+        for whole, pieces in zip(wholes, texts, strict=True):
+            whole.text = "".join(pieces)
+        return wholes
 
     def usage(self) -> Usage:
         """The tokens so far. A prompt counts once, however many choices it has."""

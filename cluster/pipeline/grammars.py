@@ -15,7 +15,7 @@ _ANY_OBJECT = {"type": "object"}
 def requested_grammar(request: GenerationRequest) -> Grammar | None:
     """Return the grammar, checked. That can take a while."""
     grammar, param = _from_response_format(request.response_format), "response_format"
-    if request.structured_outputs:
+    if request.structured_outputs and any(value is not None for value in request.structured_outputs.values()):
         if grammar:
             raise BadRequestError("Give `response_format` or `structured_outputs`, not both.", "structured_outputs")
         grammar, param = _from_structured_outputs(request.structured_outputs), "structured_outputs"
@@ -34,7 +34,8 @@ def _from_response_format(format_: ResponseFormat | None) -> Grammar | None:
         return _grammar("json", _ANY_OBJECT)
     schema = (format_.get("json_schema") or {}).get("schema")
     if schema is None:
-        raise BadRequestError("`response_format.json_schema.schema` is missing.", "response_format")
+        param = "response_format.json_schema.schema"
+        raise BadRequestError(f"`{param}` is missing.", param)
     return _grammar("json", schema)
 
 

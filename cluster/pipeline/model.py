@@ -17,13 +17,14 @@ from cluster.pipeline.prompts import Prompt, chat_prompt, completion_prompts
 from cluster.routing.interface import Engines, NoEngineError
 from cluster.text.template import ChatTemplate, content_text
 from cluster.text.tokenizer import Tokenizer, read_tokenizer_files
-from cownose.errors import UnavailableError
+from cownose.errors import BadRequestError, UnavailableError
 from cownose.requests import ChatRequest, CompletionRequest, GenerationRequest
 from engine_core.errors import StartupError
 from engine_core.messages import EngineInfo, NewRequest
 from sampling.processors.registry import ProcessorRegistry
 from workers.download import model_folder
 
+_MAX_CALL_BYTES = 48 * 2**20
 _MAX_INLINE_BYTES = 2048
 """A request up to this size is prepared in about a millisecond, which is not worth a thread."""
 
@@ -72,6 +73,7 @@ class ServedModel:
         shared = sampling_params(request, self._defaults, self.tokenizer, self.processors, info)
         eos_token_ids = tuple(id_ for id_ in self._eos_token_ids if id_ < info.vocab_size)
         predicted_token_ids = self._predicted_token_ids(request, info)
+        _check_size(request, prompts, (shared, predicted_token_ids))
         priority = request.priority or 0.0
         requests: list[NewRequest] = []
         choices = {}
@@ -112,6 +114,16 @@ class ServedModel:
 def _is_quick_to_prepare(request: GenerationRequest) -> bool:
     has_grammar = request.response_format or request.structured_outputs
     return not has_grammar and len(msgspec.json.encode(request)) <= _MAX_INLINE_BYTES
+
+
+def _check_size(request: GenerationRequest, prompts: list[Prompt], shared: object) -> None:
+    """Each choice goes to an engine whole, so a small body could otherwise become gigabytes."""
+    if (n := request.n or 1) * len(prompts) == 1:
+        return
+    prompt_bytes = len(msgspec.msgpack.encode([prompt.token_ids for prompt in prompts]))
+    if n * (prompt_bytes + len(prompts) * len(msgspec.msgpack.encode(shared))) > _MAX_CALL_BYTES:
+        message = f"The choices, each with its prompt and parameters, take over {_MAX_CALL_BYTES // 2**20} MiB."
+        raise BadRequestError(f"{message} Lower `n`, or send fewer prompts.", "n")
 
 
 def _read_template(path: str) -> str:

@@ -48,7 +48,7 @@ def completion_prompts(request: CompletionRequest, tokenizer: Tokenizer, info: E
     token_ids = [item for item in given if isinstance(item, int)]
     items = [token_ids] if len(token_ids) == len(given) else given
     if len(items) * (request.n or 1) > MAX_CHOICES:
-        raise BadRequestError(f"The number of prompts times `n` must be at most {MAX_CHOICES}.", "prompt")
+        raise BadRequestError(f"The length of `prompt` times `n` must be at most {MAX_CHOICES}.", "prompt")
     add_special_tokens = request.add_special_tokens is not False
     prompts = []
     for item in items:

@@ -38,14 +38,11 @@ class _Escaper:
     """Breaks every control token in a caller's strings."""
 
     def __init__(self, tokens: Iterable[str]) -> None:
-        tokens = list(tokens)
-        alternatives = "|".join(map(re.escape, tokens)) or "(?!)"
-        self._token = re.compile(alternatives)
-        # Matching only the first character also finds tokens that overlap.
-        self._first_character = re.compile(f"(?={alternatives}).", re.DOTALL)
-        self._beginnings = {token[:end] for token in tokens for end in range(1, len(token))}
+        self._broken = {token: token[0] + BREAK + token[1:] for token in tokens if len(token) > 1}
+        self._first_characters = {token[0] for token in self._broken}
+        self._beginnings = {token[:end] for token in self._broken for end in range(1, len(token))}
         self._last_characters = {beginning[-1] for beginning in self._beginnings}
-        self._longest = max(map(len, tokens), default=0)
+        self._longest = max(map(len, self._broken), default=0)
 
     def __call__(self, value: Any) -> Any:
         if isinstance(value, str):
@@ -55,8 +52,11 @@ class _Escaper:
         return [self(item) for item in value] if isinstance(value, list) else value
 
     def _escape(self, text: str) -> str:
-        if self._token.search(text):
-            text = self._first_character.sub(rf"\g<0>{BREAK}", text)
+        # One regular expression could hold the GIL for seconds on a long text.
+        if any(character in text for character in self._first_characters):
+            for token, broken in self._broken.items():
+                while token in text:  # A token can overlap itself.
+                    text = text.replace(token, broken)
         # A template may trim this text and put another right after it, which could complete a token.
         trimmed = text.rstrip()
         if trimmed[-1:] in self._last_characters and any(

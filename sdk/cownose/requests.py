@@ -107,7 +107,7 @@ class GenerationRequest(Struct, kw_only=True, omit_defaults=True):
     response_format: ResponseFormat | None = None
     structured_outputs: StructuredOutputs | None = None
     allowed_token_ids: Annotated[Sequence[TokenId], Meta(min_length=1, max_length=2**18)] | None = None
-    bad_words: Annotated[Sequence[Phrase], Meta(max_length=1024)] | None = None
+    bad_words: Annotated[Sequence[Annotated[str, Meta(max_length=128)]], Meta(max_length=1024)] | None = None
     logit_bias: Annotated[dict[TokenId, LogitBias], Meta(max_length=2**18)] | None = None
     logits_processors: Sequence[Processor] | None = None
     thinking_token_budget: TokenCount | None = None

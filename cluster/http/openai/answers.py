@@ -11,18 +11,20 @@ from cluster.http.gate import as_api_error
 from cluster.http.openai.chat import ChatWriter
 from cluster.http.openai.completions import CompletionWriter
 from cluster.http.replies import EventStream, json_response
+from cluster.pipeline.choice import Delta
 from cluster.pipeline.generation import Generation
 from cluster.pipeline.model import ServedModel
-from cownose.requests import ChatRequest, CompletionRequest, StreamOptions
+from cownose.requests import ChatRequest, CompletionRequest
+from cownose.responses import Usage
 
-_MAX_INLINE_LOGPROBS = 256
-"""Writing more than these would hold up other streams, so a thread does it."""
-_DONE = b"data: [DONE]\n\n"
+_MAX_INLINE_ITEMS = 256
+"""Of logprobs or chunks. Writing more would hold up other streams, so a thread does it."""
+
+_Request = ChatRequest | CompletionRequest
+_Writer = ChatWriter | CompletionWriter
 
 
-async def answer(
-    model: ServedModel, request: ChatRequest | CompletionRequest, scope: Scope, receive: Receive, send: Send
-) -> None:
+async def answer(model: ServedModel, request: _Request, scope: Scope, receive: Receive, send: Send) -> None:
     with await model.generate(request) as generation:
         writer = (
             ChatWriter(request, model, generation)
@@ -32,41 +34,57 @@ async def answer(
         headers = {"x-engine-id": generation.engine_id}
         response: Response
         if request.stream:
-            response = EventStream(_frames(generation, writer, request.stream_options or {}), headers)
+            response = EventStream(_frames(request, generation, writer), headers)
         else:
-            response = json_response(await _whole(generation, writer), headers=headers)
+            response = json_response(await _whole(request, generation, writer), headers=headers)
         await response(scope, receive, send)
 
 
-async def _whole(generation: Generation, writer: ChatWriter | CompletionWriter) -> object:
+def _repeats_prompt(request: _Request) -> bool:
+    """Whether the answer has an item for each prompt token, which can make even its first chunk long."""
+    return request.prompt_logprobs is not None or (isinstance(request, CompletionRequest) and bool(request.echo))
+
+
+async def _whole(request: _Request, generation: Generation, writer: _Writer) -> object:
     deltas = await generation.collect()
-    num_logprobs = sum(len(delta.logprobs) + len(generation.choices[delta.index].prompt_logprobs) for delta in deltas)
-    if num_logprobs > _MAX_INLINE_LOGPROBS:
+    if _repeats_prompt(request) or sum(len(delta.logprobs) for delta in deltas) > _MAX_INLINE_ITEMS:
         return await asyncio.to_thread(writer.whole, deltas)
     return writer.whole(deltas)
 
 
-async def _frames(
-    generation: Generation, writer: ChatWriter | CompletionWriter, options: StreamOptions
-) -> AsyncIterator[bytes]:
+async def _frames(request: _Request, generation: Generation, writer: _Writer) -> AsyncIterator[bytes]:
     """Yield everything that has arrived as one write."""
+    options = request.stream_options or {}
     include_usage = options.get("include_usage")
     continuous_usage = include_usage and options.get("continuous_usage_stats")
+    max_inline_deltas = 0 if _repeats_prompt(request) else _MAX_INLINE_ITEMS
     try:
         while True:
             deltas = await generation.receive()
             usage = generation.usage() if continuous_usage else None
-            frames = []
-            for delta in deltas:
-                if chunk := writer.chunk(delta):
-                    chunk.usage = usage
-                    frames.append(b"data: %b\n\n" % encode(chunk))
+            if len(deltas) > max_inline_deltas:
+                frames = await asyncio.to_thread(_chunks, writer, deltas, usage)
+            else:
+                frames = _chunks(writer, deltas, usage)
             if generation.is_finished:
                 break
             if frames:
-                yield b"".join(frames)
+                yield frames
         if include_usage:
-            frames.append(b"data: %b\n\n" % encode(writer.usage_chunk()))
+            frames += _frame(writer.usage_chunk())
     except Exception as error:
-        frames = [b"data: %b\n\n" % encode(as_api_error(error, generation.id).response())]
-    yield b"".join([*frames, _DONE])
+        frames = _frame(as_api_error(error, generation.id).response())
+    yield frames + b"data: [DONE]\n\n"
+
+
+def _chunks(writer: _Writer, deltas: list[Delta], usage: Usage | None) -> bytes:
+    frames = []
+    for delta in deltas:
+        if chunk := writer.chunk(delta):
+            chunk.usage = usage
+            frames.append(_frame(chunk))
+    return b"".join(frames)
+
+
+def _frame(event: object) -> bytes:
+    return b"data: %b\n\n" % encode(event)
