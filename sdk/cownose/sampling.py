@@ -7,10 +7,10 @@ from msgspec import Meta, Struct
 MAX_LOGPROBS = 20
 
 TokenId = Annotated[int, Meta(ge=0, lt=2**31)]
-TokenCount = Annotated[int, Meta(ge=0, lt=2**63)]
+TokenCount = Annotated[int, Meta(ge=0, le=2**63 - 1)]
 Seed = Annotated[int, Meta(ge=-(2**63), le=2**63 - 1)]
 Temperature = Annotated[float, Meta(ge=0, le=1e6)]
-TopK = Annotated[int, Meta(ge=-1, lt=2**63)]
+TopK = Annotated[int, Meta(ge=-1, le=2**63 - 1)]
 Probability = Annotated[float, Meta(ge=0, le=1)]
 Penalty = Annotated[float, Meta(ge=-2, le=2)]
 RepetitionPenalty = Annotated[float, Meta(ge=1e-3, le=1e3)]
