@@ -54,9 +54,9 @@ class Gate:
         if not (keys := self._api_keys()):
             return
         scheme, _, given = headers.get("authorization", "").partition(" ")
-        if scheme.lower() != "bearer" or not given:
+        if scheme.lower() != "bearer" or not (given := given.strip(" ")):
             raise AuthenticationError("An API key is needed. Send it as `Authorization: Bearer KEY`.")
-        if not any(secrets.compare_digest(given.strip().encode("latin-1"), key.encode()) for key in keys):
+        if not any(secrets.compare_digest(given.encode("latin-1"), key.encode()) for key in keys):
             raise AuthenticationError("The API key is wrong.")
 
 
