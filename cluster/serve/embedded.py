@@ -1,0 +1,69 @@
+"""Runs the application on an embedded Ray. Import this only after `prepare_environment`."""
+
+import logging
+import re
+from pathlib import Path
+
+import ray
+from ray import serve
+from ray.serve._private.api import _create_controller_and_proxy_refs
+from ray.serve.config import ControllerOptions
+from ray.serve.schema import ApplicationStatus
+
+from cluster.config import ServerConfig
+from cluster.serve.application import bind
+from cluster.serve.environment import LOOPBACK, uses_haproxy
+from cluster.serve.node import start_ray
+from engine_core.errors import StartupError
+
+_APPLICATION = "cownose"
+
+
+class EmbeddedCluster:
+    def __init__(self, folder: Path, replicas: int) -> None:
+        self._replicas = replicas
+        self._node = start_ray(folder)
+        self.log_folder = Path(self._node.get_logs_dir_path())
+        logging.getLogger("ray.serve").setLevel(logging.ERROR)
+
+    def listen(self, host: str, port: int) -> None:
+        """Do what `serve.start` does, but for its wait for the proxies, which the replicas' start can overlap."""
+        _, self._proxies_ready = _create_controller_and_proxy_refs(
+            http_options={"host": LOOPBACK if uses_haproxy() else host, "port": port},
+            grpc_options=None,
+            global_logging_config=None,
+            global_tracing_config=None,
+            controller_options=ControllerOptions(),
+        )
+
+    def deploy(self, config: ServerConfig, api_keys: tuple[str, ...]) -> None:
+        """Start the replicas, without waiting for them. What stops one from starting would stop it again."""
+        application = bind([config], replicas=self._replicas, api_keys=api_keys, max_constructor_retry_count=1)
+        serve.run_many(
+            [serve.RunTarget(application, name=_APPLICATION)],
+            wait_for_ingress_deployment_creation=False,
+            wait_for_applications_running=False,
+        )
+        ray.get(self._proxies_ready)
+
+    def is_running(self) -> bool:
+        """Whether every replica has started. Raises `StartupError` if one cannot."""
+        application = serve.status().applications[_APPLICATION]
+        if application.status == ApplicationStatus.DEPLOY_FAILED:
+            message = "\n".join(deployment.message for deployment in application.deployments.values())
+            if causes := re.findall(r"\bStartupError: (.+)", message):
+                raise StartupError(causes[-1])
+            raise RuntimeError(message)
+        return application.status == ApplicationStatus.RUNNING
+
+    def check_alive(self) -> None:
+        """Raise if one of Ray's own processes has died. Serve replaces any other."""
+        for name, process in self._node.dead_processes():
+            raise RuntimeError(f"Ray's {name} has died, with status {process.returncode}.")
+
+    def drain(self) -> None:
+        """Take no more requests, and have each replica stop when its streams have ended."""
+        serve.delete(_APPLICATION, _blocking=False)
+
+    def is_drained(self) -> bool:
+        return _APPLICATION not in serve.status().applications

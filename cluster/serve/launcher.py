@@ -1,0 +1,146 @@
+"""The life of `cownose serve`: start an embedded cluster, wait for a signal, drain, and leave nothing behind."""
+
+import json
+import os
+import shutil
+import signal
+import socket
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager, suppress
+from http.client import HTTPConnection, HTTPException
+from ipaddress import ip_address
+from pathlib import Path
+
+import psutil
+
+from cluster.config import ServerConfig
+from cluster.serve.environment import LOOPBACK, prepare_environment
+from cluster.serve.log_relay import LogRelay
+from cluster.serve.preflight import Preflight
+from engine_core.errors import StartupError
+
+_STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+
+
+class _Interrupted(BaseException):
+    """A stop signal came. Like `KeyboardInterrupt`, it passes any `except Exception`."""
+
+
+def launch(config: ServerConfig, *, host: str, port: int, replicas: int, api_keys: tuple[str, ...]) -> None:
+    """Serve until a signal comes. A second signal cuts the streams that are still open."""
+    started_at = time.monotonic()
+    address = _free_address(host, port)
+    preflight = Preflight(config)
+    with _private_folder() as folder, _own_processes():
+        prepare_environment(folder, address, port)
+        from cluster.serve.embedded import EmbeddedCluster
+
+        preflight.is_done()
+        cluster = EmbeddedCluster(folder, replicas)
+        _handle_signals(_interrupt)  # Ray has just set its own.
+        preflight.is_done()
+        cluster.listen(address, port)
+        _wait_until(preflight.is_done)
+        cluster.deploy(preflight.pinned_config(), api_keys)
+        _wait_until(cluster.is_running)
+        _wait_until(lambda: _count_ready_engines(address, port, api_keys) >= replicas)
+        url = f"http://[{address}]:{port}" if ":" in address else f"http://{address}:{port}"
+        print(f"Serving {config.name} at {url} (ready in {time.monotonic() - started_at:.1f} s)", flush=True)
+
+        logs = LogRelay(cluster.log_folder)
+        with suppress(_Interrupted):
+            while True:
+                cluster.check_alive()
+                logs.relay()
+                time.sleep(1)
+        with suppress(OSError):  # After a SIGHUP there is no terminal.
+            print("Stopping when the open streams have ended. Press Ctrl-C to cut them.", flush=True)
+        cluster.drain()
+        _wait_until(cluster.is_drained)
+
+
+def _free_address(host: str, port: int) -> str:
+    """Return the IP address of `host`, if `port` can be opened on it."""
+    try:
+        family, _, _, _, address = socket.getaddrinfo(LOOPBACK if host == "localhost" else host, port)[0]
+        socket.create_server((str(address[0]), port), family=family).close()
+    except (socket.gaierror, UnicodeError):
+        raise StartupError(f"Cannot listen on {host}: there is no such host.") from None
+    except OSError as error:
+        raise StartupError(f"Cannot listen on {host} port {port}: {os.strerror(error.errno or 0)}.") from None
+    return str(address[0])
+
+
+@contextmanager
+def _private_folder() -> Iterator[Path]:
+    """For Ray's sockets and logs. It is kept only after a failure that has no known cause."""
+    folder = Path(tempfile.mkdtemp(prefix="cownose-", dir="/tmp"))  # Not in TMPDIR: a socket's path must be short.
+    try:
+        yield folder
+    except StartupError:
+        shutil.rmtree(folder)
+        raise
+    except Exception as error:
+        error.add_note(f"Ray's logs are in {folder}/session_latest/logs")
+        raise
+    shutil.rmtree(folder)
+
+
+@contextmanager
+def _own_processes() -> Iterator[None]:
+    """End the block at a stop signal. However it ends, kill every process that this one has started."""
+    _handle_signals(_interrupt)
+    try:
+        yield
+    except _Interrupted:
+        pass
+    finally:
+        _handle_signals(signal.SIG_IGN)
+        if ray := sys.modules.get("ray"):
+            ray.shutdown()  # Else this process would end itself, on finding its cluster gone.
+        myself = psutil.Process()
+        for child in myself.children():
+            with suppress(psutil.NoSuchProcess):
+                child.suspend()  # So that it starts nothing between the listing and the kill.
+        processes = myself.children(recursive=True)
+        for process in processes:
+            with suppress(psutil.NoSuchProcess):
+                process.kill()
+        _wait_until(lambda: not any(map(_is_alive, processes)))
+
+
+def _is_alive(process: psutil.Process) -> bool:
+    try:
+        return bool(process.is_running() and process.status() != psutil.STATUS_ZOMBIE)
+    except psutil.NoSuchProcess:
+        return False
+
+
+def _interrupt(*_: object) -> None:
+    raise _Interrupted
+
+
+def _handle_signals(handler: Callable[..., None] | signal.Handlers) -> None:
+    for number in _STOP_SIGNALS:
+        if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # `nohup` ignores it.
+            signal.signal(number, handler)
+
+
+def _wait_until(condition: Callable[[], bool]) -> None:
+    while not condition():
+        time.sleep(0.1)
+
+
+def _count_ready_engines(address: str, port: int, api_keys: tuple[str, ...]) -> int:
+    """Ask the way a client would: only then is all that lies between known to work."""
+    if ip_address(address).is_unspecified:
+        address = "::1" if ":" in address else LOOPBACK
+    with closing(HTTPConnection(address, port, timeout=1)) as connection, suppress(OSError, HTTPException):
+        connection.request("GET", "/cluster", headers={"authorization": f"Bearer {api_keys[0]}"} if api_keys else {})
+        response = connection.getresponse()
+        if response.status == 200:
+            return sum(engine["state"] == "ready" for engine in json.load(response)["engines"])
+    return 0
