@@ -1,7 +1,6 @@
-"""The middleware that every request passes: it gets an id, shows its key, and has any error put in the envelope."""
+"""The middleware that every request passes: it shows its key, and has any error put in the envelope."""
 
 import logging
-import re
 import secrets
 from collections.abc import Callable, Collection
 
@@ -15,7 +14,6 @@ from cownose.errors import APIError, AuthenticationError, ServerError
 logger = logging.getLogger(__name__)
 
 _OPEN_PATH = "/health"
-_SAFE_REQUEST_ID = re.compile(r"[!-~]{1,128}")
 
 
 class Gate:
@@ -26,29 +24,23 @@ class Gate:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
             return await self._app(scope, receive, send)
-        headers = Headers(scope=scope)
-        request_id = headers.get("x-request-id", "")
-        if not _SAFE_REQUEST_ID.fullmatch(request_id):
-            request_id = secrets.token_hex(16)
         has_started = False
 
-        async def send_with_id(message: Message) -> None:
+        async def watched_send(message: Message) -> None:
             nonlocal has_started
-            if not has_started:
-                has_started = True
-                message["headers"] = [*message["headers"], (b"x-request-id", request_id.encode())]
+            has_started = True
             await send(message)
 
         try:
             if scope["path"] != _OPEN_PATH:
-                self._authenticate(headers)
-            await self._app(scope, receive, send_with_id)
+                self._authenticate(Headers(scope=scope))
+            await self._app(scope, receive, watched_send)
         except ClientDisconnect:
             pass
         except Exception as error:
             if has_started:
                 raise
-            await error_response(as_api_error(error, request_id))(scope, receive, send_with_id)
+            await error_response(as_api_error(error, scope))(scope, receive, send)
 
     def _authenticate(self, headers: Headers) -> None:
         if not (keys := self._api_keys()):
@@ -60,9 +52,10 @@ class Gate:
             raise AuthenticationError("The API key is wrong.")
 
 
-def as_api_error(error: Exception, request_id: str) -> APIError:
+def as_api_error(error: Exception, scope: Scope) -> APIError:
     """What the client is told. The cause of an unexpected error goes only to the log."""
     if isinstance(error, APIError):
         return error
-    logger.error("Request %s failed", request_id, exc_info=error)
-    return ServerError(f"The server failed. Its log has the cause, under {request_id}.")
+    # Ray Serve gives each request that lacks one an `x-request-id`, and puts it on the response.
+    logger.error("Request %.140r failed", Headers(scope=scope).get("x-request-id"), exc_info=error)
+    return ServerError("The server failed. Its log has the cause, under this response's x-request-id.")

@@ -34,7 +34,7 @@ async def answer(model: ServedModel, request: _Request, scope: Scope, receive: R
         headers = {"x-engine-id": generation.engine_id}
         response: Response
         if request.stream:
-            response = EventStream(_frames(request, generation, writer), headers)
+            response = EventStream(_frames(request, generation, writer, scope), headers)
         else:
             response = json_response(await _whole(request, generation, writer), headers=headers)
         await response(scope, receive, send)
@@ -52,7 +52,7 @@ async def _whole(request: _Request, generation: Generation, writer: _Writer) -> 
     return writer.whole(deltas)
 
 
-async def _frames(request: _Request, generation: Generation, writer: _Writer) -> AsyncIterator[bytes]:
+async def _frames(request: _Request, generation: Generation, writer: _Writer, scope: Scope) -> AsyncIterator[bytes]:
     """Yield everything that has arrived as one write."""
     options = request.stream_options or {}
     include_usage = options.get("include_usage")
@@ -73,7 +73,7 @@ async def _frames(request: _Request, generation: Generation, writer: _Writer) ->
         if include_usage:
             frames += _frame(writer.usage_chunk())
     except Exception as error:
-        frames = _frame(as_api_error(error, generation.id).response())
+        frames = _frame(as_api_error(error, scope).response())
     yield frames + b"data: [DONE]\n\n"
 
 

@@ -7,11 +7,13 @@ import time
 from contextlib import contextmanager
 
 import uvicorn
+from ray.serve._private.http_util import RequestIdMiddleware
 
 
 @contextmanager
 def serving(app):
-    """Yield the URL."""
+    """Yield the URL. Ray Serve puts the same middleware in front of every app."""
+    app = RequestIdMiddleware(app)
     server = uvicorn.Server(uvicorn.Config(app, log_config=None, lifespan="off", timeout_graceful_shutdown=1))
     with socket.create_server(("127.0.0.1", 0)) as listener:
         thread = threading.Thread(target=server.run, args=([listener],))

@@ -23,7 +23,7 @@ def test_a_clients_request_id_is_only_a_label(http, engines):
     assert [response.headers["x-request-id"] for response in responses] == ["mine", "mine"]
     assert responses[0].headers["x-engine-id"] == "engine-0"
     assert len({request.id for request in engines.requests}) == 2
-    assert http.get("/health", headers={"x-request-id": b"a\xff b"}).headers["x-request-id"].isalnum()
+    assert len(http.get("/health").headers.get_list("x-request-id")) == 1
 
 
 def test_several_models_are_told_apart_by_name():
