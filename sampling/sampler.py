@@ -92,6 +92,9 @@ class Sampler:
         rows = range(len(next_token_ids))
         return RawScores(self._kernels, logits, rows, [count] * len(rows)).of(next_token_ids) if rows else []
 
+    def close(self) -> None:
+        self._grammars.close()
+
     def _round(self, logits: Tensor, turns: list[_Turn]) -> list[_Turn]:
         """Draw one token for each turn, and return those that go on because it was their next draft."""
         scored = [turn for turn in turns if turn.row.params.logprobs is not None]

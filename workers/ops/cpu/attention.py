@@ -1,0 +1,199 @@
+"""Paged attention, the same for prompts, single tokens, drafts and shared prefixes.
+
+A task takes one KV head and a bundle of adjacent tokens; its rows are those tokens' query heads. It walks the context
+in spans that start at fixed positions, with a running softmax, so a row's result does not depend on its bundle. Tokens
+that have a span's blocks in common go through the same tiles, and the blocks are read once.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from engine_core.config import BLOCK_SIZE
+from workers.ops.cpu.compiler import native
+from workers.ops.cpu.tile import TILE_COLUMNS, TILE_ROWS, TILE_VECTORS, VECTOR_BYTES, Walk, tile
+from workers.ops.cpu.vectors import LANES, exp2, lane_numbers, load, max_lane, maximum, splat, store, sum_lanes, where
+from workers.ops.cpu.views import View, address, columns_from, itemsize, local
+
+BUNDLE_ROWS = 8 * TILE_ROWS
+_SPAN = 256
+_SPAN_BLOCKS = _SPAN // BLOCK_SIZE
+
+
+class Bundles(NamedTuple):
+    starts: View
+    """The first token of each bundle, and then the number of tokens."""
+    count: View
+    max_tokens: int
+    num_tokens: View
+    rows: View
+    positions: View
+    block_tables: View
+
+
+class Attend(NamedTuple):
+    out: View
+    queries: View
+    """Scaled so that scores are powers of two."""
+    cache: View
+    bundles: Bundles
+    zeros: View
+    num_kv_heads: int
+    group: int
+    head_dim: int
+    window: int
+
+
+class _State(NamedTuple):
+    """A task's working memory."""
+
+    queries: View
+    sums: View
+    """[row, head_dim]: weighted values so far."""
+    peaks: View
+    totals: View
+    """[row, lanes]: the highest score so far, and the sum of the weights, which are relative to it."""
+    scores: View
+    weights: View
+    """[tile row, span]"""
+    keys: View
+    values: View
+    """[4 blocks, block]: addresses of the span's keys, and of its values."""
+    value_vectors: View
+    next_key_vectors: View
+    """[block, vector]"""
+
+
+@native
+def find_bundles(job: Bundles, _task: int) -> None:
+    count = 0
+    for token in range(job.num_tokens[0]):
+        if not count or token - job.starts[count - 1] == job.max_tokens or not _shares_span(job, token, 0):
+            job.starts[count] = token
+            count += 1
+    job.starts[count] = job.num_tokens[0]
+    job.count[0] = count
+
+
+@native
+def _shares_span(job: Bundles, token: int, span: int) -> bool:
+    """Whether a token can read a span from the blocks of the token before it. A block stands for its whole prefix."""
+    row, other, last = job.rows[token], job.rows[token - 1], span + _SPAN - 1
+    if row == other or min(job.positions[token], job.positions[token - 1]) < last:
+        return bool(row == other)
+    return bool(job.block_tables[row, last // BLOCK_SIZE] == job.block_tables[other, last // BLOCK_SIZE])
+
+
+@native
+def attend(job: Attend, task: int) -> None:
+    bundles, head, size = job.bundles, task % job.num_kv_heads, job.head_dim
+    bundle = bundles.count[0] - 1 - task // job.num_kv_heads  # A prompt's last tokens are the most work.
+    first, stop = np.int64(bundles.starts[bundle]), np.int64(bundles.starts[bundle + 1])
+    num_rows, width = (stop - first) * job.group, (size + TILE_COLUMNS - 1) // TILE_COLUMNS * TILE_COLUMNS
+    state = _State(
+        local(job.queries, num_rows, width),
+        local(np.float32, num_rows, width),
+        local(np.float32, num_rows, LANES),
+        local(np.float32, num_rows, LANES),
+        local(np.float32, TILE_ROWS, _SPAN),
+        local(job.queries, TILE_ROWS, _SPAN),
+        local(np.int64, _SPAN_BLOCKS // TILE_VECTORS, TILE_VECTORS),
+        local(np.int64, _SPAN_BLOCKS // TILE_VECTORS, TILE_VECTORS),
+        local(np.int64, _SPAN_BLOCKS, TILE_VECTORS),
+        local(np.int64, _SPAN_BLOCKS, TILE_VECTORS),
+    )
+    for row in range(num_rows):
+        query = job.queries[first + row // job.group] + (head * job.group + row % job.group) * size
+        for column in range(0, width, LANES):
+            store(state.queries[row], column, load(query, column))
+            store(state.sums[row], column, splat(0.0))
+        store(state.peaks[row], 0, splat(-1e30))
+        store(state.totals[row], 0, splat(0.0))
+
+    lowest, highest = _position_range(bundles, first, stop)
+    for span in range(max(0, lowest + 1 - job.window) // _SPAN * _SPAN, highest + 1, _SPAN):
+        start = first
+        for token in range(first + 1, stop + 1):
+            if token == stop or not _shares_span(bundles, token, span):
+                _attend_span(job, state, head, span, first, start, token)
+                start = token
+
+    for row in range(num_rows):
+        out = job.out[first + row // job.group] + (head * job.group + row % job.group) * size
+        factor = np.float32(1.0) / sum_lanes(load(state.totals[row], 0))
+        for column in range(0, size - LANES + 1, LANES):
+            store(out, column, load(state.sums[row], column) * factor)
+        for column in range(size // LANES * LANES, size):
+            out[column] = state.sums[row, column] * factor
+
+
+@native
+def _position_range(bundles: Bundles, first: int, stop: int) -> tuple[int, int]:
+    lowest = highest = bundles.positions[first]
+    for token in range(first + 1, stop):
+        lowest, highest = min(lowest, bundles.positions[token]), max(highest, bundles.positions[token])
+    return lowest, highest
+
+
+@native
+def _attend_span(job: Attend, state: _State, head: int, span: int, first: int, start: int, stop: int) -> None:
+    """Take in one span for the tokens `start` to `stop`, which share it. The bundle begins at the token `first`."""
+    bundles, group, per_word = job.bundles, job.group, 4 // itemsize(job.cache)
+    if bundles.positions[stop - 1] < span:
+        return
+    _find_blocks(job, state, head, span, stop - 1)
+    stop_row = (stop - first) * group
+    for row in range((start - first) * group, stop_row, TILE_ROWS):
+        height = min(TILE_ROWS, stop_row - row)
+        _, highest = _position_range(bundles, first + row // group, first + (row + height - 1) // group + 1)
+        if highest < span:
+            continue
+        num_blocks = min(_SPAN_BLOCKS, (highest - span) // BLOCK_SIZE + 1)
+        for part in range((num_blocks + TILE_VECTORS - 1) // TILE_VECTORS):
+            keys, ahead = Walk(state.keys + part, 0, VECTOR_BYTES), Walk(state.values + part, 0, VECTOR_BYTES)
+            scores = columns_from(state.scores, part * TILE_COLUMNS)
+            tile(scores, job.zeros, state.queries + row, height, job.cache, keys, ahead, 1, job.head_dim // per_word)
+        for index in range(height):
+            seen = bundles.positions[first + (row + index) // group] + 1 - span
+            _weigh(state, index, row + index, seen - job.window, seen, num_blocks * BLOCK_SIZE, job.head_dim)
+        for column in range(0, job.head_dim, TILE_COLUMNS):
+            values = Walk(state.value_vectors, 4 * column, 4 * job.head_dim)
+            ahead = Walk(state.next_key_vectors, 4 * column, 4 * job.head_dim)
+            sums = columns_from(state.sums + row, column)
+            tile(sums, sums, state.weights, height, job.cache, values, ahead, num_blocks, BLOCK_SIZE // per_word)
+
+
+@native
+def _find_blocks(job: Attend, state: _State, head: int, span: int, token: int) -> None:
+    """Fill the address tables from a token's blocks. Its last block stands in for those beyond."""
+    table, last = job.bundles.block_tables[job.bundles.rows[token]], job.bundles.positions[token] // BLOCK_SIZE
+    for index in range(_SPAN_BLOCKS):
+        block = job.cache[table[min(span // BLOCK_SIZE + index, last)], head]
+        following = job.cache[table[min(span // BLOCK_SIZE + index + _SPAN_BLOCKS, last)], head]
+        state.keys[0, index], state.values[0, index] = address(block[0]), address(block[1])
+        for vector in range(TILE_VECTORS):
+            state.value_vectors[index, vector] = address(block[1]) + vector * VECTOR_BYTES
+            state.next_key_vectors[index, vector] = address(following[0]) + vector * VECTOR_BYTES
+
+
+@native
+def _weigh(state: _State, index: int, row: int, low: int, high: int, length: int, head_dim: int) -> None:
+    """Turn a tile row's scores into weights. Those outside `low` to `high` get 0, and so change nothing."""
+    scores, weights, before = state.scores[index], state.weights[index], load(state.peaks[row], 0)
+    for column in range(0 if low > 0 else max(0, high) // LANES * LANES, length, LANES):
+        columns = lane_numbers() + column
+        store(scores, column, where((columns >= low) & (columns < high), load(scores, column), -np.inf))
+    peak = before
+    for column in range(0, length, LANES):
+        peak = maximum(load(scores, column), peak)
+    peak = splat(max_lane(peak))
+    fading = exp2(before - peak)
+    total = load(state.totals[row], 0) * fading
+    for column in range(0, length, LANES):
+        weight = exp2(load(scores, column) - peak)
+        store(weights, column, weight)
+        total += weight
+    for column in range(0, head_dim, LANES):
+        store(state.sums[row], column, load(state.sums[row], column) * fading)
+    store(state.peaks[row], 0, peak)
+    store(state.totals[row], 0, total)
