@@ -8,7 +8,7 @@ from engine_core.blocks import blocks_for
 
 
 class Tokens:
-    """Where each of `count[0]` tokens belongs. Those of one row are adjacent, in order."""
+    """Where each of `count[0]` tokens belongs."""
 
     def __init__(self, capacity: int) -> None:
         self.count = np.zeros(1, np.int32)

@@ -110,7 +110,9 @@ def attend(job: Attend, task: int) -> None:
         store(state.peaks[row], 0, splat(-1e30))
         store(state.totals[row], 0, splat(0.0))
 
-    lowest, highest = _position_range(bundles, first, stop)
+    lowest = highest = bundles.positions[_furthest(bundles, first, stop)]
+    for token in range(first, stop):
+        lowest = min(lowest, bundles.positions[token])
     for span in range(max(0, lowest + 1 - job.window) // _SPAN * _SPAN, highest + 1, _SPAN):
         start = first
         for token in range(first + 1, stop + 1):
@@ -128,24 +130,25 @@ def attend(job: Attend, task: int) -> None:
 
 
 @native
-def _position_range(bundles: Bundles, first: int, stop: int) -> tuple[int, int]:
-    lowest = highest = bundles.positions[first]
+def _furthest(bundles: Bundles, first: int, stop: int) -> int:
+    furthest = first
     for token in range(first + 1, stop):
-        lowest, highest = min(lowest, bundles.positions[token]), max(highest, bundles.positions[token])
-    return lowest, highest
+        furthest = token if bundles.positions[token] > bundles.positions[furthest] else furthest
+    return furthest
 
 
 @native
 def _attend_span(job: Attend, state: _State, head: int, span: int, first: int, start: int, stop: int) -> None:
     """Take in one span for the tokens `start` to `stop`, which share it. The bundle begins at the token `first`."""
     bundles, group, per_word = job.bundles, job.group, 4 // itemsize(job.cache)
-    if bundles.positions[stop - 1] < span:
+    furthest = _furthest(bundles, start, stop)
+    if bundles.positions[furthest] < span:
         return
-    _find_blocks(job, state, head, span, stop - 1)
+    _find_blocks(job, state, head, span, furthest)
     stop_row = (stop - first) * group
     for row in range((start - first) * group, stop_row, TILE_ROWS):
         height = min(TILE_ROWS, stop_row - row)
-        _, highest = _position_range(bundles, first + row // group, first + (row + height - 1) // group + 1)
+        highest = bundles.positions[_furthest(bundles, first + row // group, first + (row + height - 1) // group + 1)]
         if highest < span:
             continue
         num_blocks = min(_SPAN_BLOCKS, (highest - span) // BLOCK_SIZE + 1)

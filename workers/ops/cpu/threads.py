@@ -58,8 +58,9 @@ class Team:
     def __init__(self, size: int) -> None:
         self.size = size
         self._runs: SimpleQueue[tuple[Program, NDArray[np.uint8]] | None] = SimpleQueue()
-        for _ in range(size - 1):
-            Thread(target=self._help, name="cownose-kernels", daemon=True).start()
+        self._helpers = [Thread(target=self._help, name="cownose-kernels", daemon=True) for _ in range(size - 1)]
+        for helper in self._helpers:
+            helper.start()
 
     def run(self, program: Program, max_threads: int | None = None) -> None:
         # A helper may still be looking at the last run's progress, so each run has its own.
@@ -69,8 +70,10 @@ class Team:
         program.join(progress)
 
     def close(self) -> None:
-        for _ in range(self.size - 1):
+        for _ in self._helpers:
             self._runs.put(None)
+        for helper in self._helpers:
+            helper.join()
 
     def _help(self) -> None:
         for program, progress in iter(self._runs.get, None):
