@@ -8,13 +8,13 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from typing import TYPE_CHECKING, Any
 
 import msgspec
-import psutil
 import ray
 from ray import serve
 
 from cluster.routing.link import EngineAddress
 from cluster.serve.operator_modules import allow_operator_modules
 from engine_core.config import EngineConfig
+from workers.host import usable_cores
 
 if TYPE_CHECKING:
     from engine_core.server import EngineServer
@@ -76,4 +76,4 @@ def _with_share_of_cores(config: EngineConfig, num_engines: int) -> EngineConfig
     num_neighbours = math.ceil(num_engines / sum(node["Alive"] for node in ray.nodes()))
     if config.threads is not None or num_neighbours <= 1:
         return config
-    return msgspec.structs.replace(config, threads=max(1, len(psutil.Process().cpu_affinity()) // num_neighbours))
+    return msgspec.structs.replace(config, threads=max(1, usable_cores() // num_neighbours))

@@ -25,10 +25,6 @@ from engine_core.errors import StartupError
 _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 
 
-class _Interrupted(BaseException):
-    """A stop signal came. Like `KeyboardInterrupt`, it passes any `except Exception`."""
-
-
 def launch(config: ServerConfig, *, host: str, port: int, replicas: int, api_keys: tuple[str, ...]) -> None:
     """Serve until a signal comes. A second signal cuts the streams that are still open."""
     started_at = time.monotonic()
@@ -40,7 +36,7 @@ def launch(config: ServerConfig, *, host: str, port: int, replicas: int, api_key
 
         preflight.is_done()
         cluster = EmbeddedCluster(folder, replicas)
-        _handle_signals(_interrupt)  # Ray has just set its own.
+        _handle_signals(signal.default_int_handler)  # Ray has just set its own.
         preflight.is_done()
         cluster.listen(address, port)
         _wait_until(preflight.is_done)
@@ -51,7 +47,7 @@ def launch(config: ServerConfig, *, host: str, port: int, replicas: int, api_key
         print(f"Serving {config.name} at {url} (ready in {time.monotonic() - started_at:.1f} s)", flush=True)
 
         logs = LogRelay(cluster.log_folder)
-        with suppress(_Interrupted):
+        with suppress(KeyboardInterrupt):
             while True:
                 cluster.check_alive()
                 logs.relay()
@@ -92,10 +88,10 @@ def _private_folder() -> Iterator[Path]:
 @contextmanager
 def _own_processes() -> Iterator[None]:
     """End the block at a stop signal. However it ends, kill every process that this one has started."""
-    _handle_signals(_interrupt)
+    _handle_signals(signal.default_int_handler)
     try:
         yield
-    except _Interrupted:
+    except (KeyboardInterrupt, SystemExit):  # The second is from the handler that Ray sets while it starts.
         pass
     finally:
         _handle_signals(signal.SIG_IGN)
@@ -119,11 +115,7 @@ def _is_alive(process: psutil.Process) -> bool:
         return False
 
 
-def _interrupt(*_: object) -> None:
-    raise _Interrupted
-
-
-def _handle_signals(handler: Callable[..., None] | signal.Handlers) -> None:
+def _handle_signals(handler: Callable[..., object] | signal.Handlers) -> None:
     for number in _STOP_SIGNALS:
         if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # `nohup` ignores it.
             signal.signal(number, handler)

@@ -2,6 +2,7 @@
 
 import logging
 import os
+import subprocess
 import time
 from contextlib import chdir
 from pathlib import Path
@@ -27,7 +28,7 @@ _NUM_SERVE_ACTORS = 3
 """The controller, HAProxy's manager and the fallback proxy. A replica always gets a fresh worker."""
 
 
-class _BareNode(Node):
+class _BareNode(Node):  # type: ignore[misc]
     def start_head_processes(self) -> None:
         # Only for the head: replicas need the user's real home, for the model cache.
         with patch.dict(os.environ, HOME=str(make_private_home(Path(self.get_temp_dir_path())))):
@@ -40,16 +41,15 @@ class _BareNode(Node):
         # The raylet waits for the dashboard agent to write these. -1 is how an agent says that it opened no port.
         for name in (DASHBOARD_AGENT_LISTEN_PORT_NAME, METRICS_AGENT_PORT_NAME, METRICS_EXPORT_PORT_NAME):
             persist_port(self._session_dir, self._node_id, name, -1)
-        start_process = services.start_ray_process
-
-        def start_edited(command: list[str], *args: Any, **kwargs: Any) -> Any:
-            return start_process([_edit_agent(argument) for argument in command], *args, **kwargs)
-
-        with patch.object(services, "start_ray_process", start_edited):
-            super().start_raylet(*args, **kwargs)
+        super().start_raylet(*args, **kwargs)
         # Ray's own wait for the raylet asks only once a second.
         while not self.get_gcs_client().get_all_node_info() and not self.dead_processes():
             time.sleep(0.02)
+
+
+def _start_process(command: list[str], **options: Any) -> subprocess.Popen[bytes]:
+    """In a process group of its own, so that a Ctrl-C reaches only the launcher, and streams can finish."""
+    return subprocess.Popen([_edit_agent(argument) for argument in command], process_group=0, **options)
 
 
 def _edit_agent(argument: str) -> str:
@@ -71,11 +71,12 @@ def start_ray(folder: Path) -> Node:
         num_cpus=_NUM_SERVE_ACTORS,  # No actor reserves a core. This is how many workers Ray starts ahead of need.
         object_store_memory=_OBJECT_STORE_BYTES,
         include_dashboard=False,
-        include_log_monitor=False,  # type: ignore[arg-type]
+        include_log_monitor=False,
         no_monitor=True,
         dashboard_agent_listen_port=0,
     )
-    node = _BareNode(params, head=True, shutdown_at_exit=False, ray_init_cluster=True)
+    with patch.object(services, "ConsolePopen", _start_process):
+        node = _BareNode(params, head=True, shutdown_at_exit=False, ray_init_cluster=True)
     # Ray puts the driver's directory first on its workers' import path, where a user's cluster.py would replace ours.
     empty = folder / "empty"
     empty.mkdir()
