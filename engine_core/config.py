@@ -16,6 +16,10 @@ class EngineConfig(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True
     dtype: Annotated[
         Literal["bfloat16", "float32"], Meta(description="The precision of the weights and the KV cache.")
     ] = "bfloat16"
+    quantization: Annotated[
+        Literal["int8", "fp8"] | None,
+        Meta(description="Quantize the weights on loading: int8 on the CPU, fp8 on a GPU."),
+    ] = None
     max_model_len: Annotated[
         Positive | None,
         Meta(description="The most tokens in a prompt and its output. Unset: the model's, shrunk to fit the KV pool."),
