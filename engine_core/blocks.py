@@ -75,6 +75,11 @@ class BlockPool:
             self._block_of[block_hash] = block
             self._hash_of[block] = block_hash
 
+    def demote(self, block_hash: bytes) -> None:
+        """Make a cached block the next to be evicted, if it is free."""
+        if (block := self._block_of.get(block_hash, -1)) in self._evictable:
+            self._evictable.move_to_end(block, last=False)
+
     def _evict(self) -> int:
         block, _ = self._evictable.popitem(last=False)
         if (block_hash := self._hash_of[block]) is not None:

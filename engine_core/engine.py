@@ -14,7 +14,7 @@ from engine_core.drafting import Drafter
 from engine_core.executor import Chunk, ChunkResult, Executor
 from engine_core.messages import EngineInfo, EngineLoad, Failure, NewRequest, RequestOutput
 from engine_core.request import FINISH_REASONS, Request, Status
-from engine_core.scheduler import Scheduler, Step
+from engine_core.scheduler import ModelNeeds, Scheduler, Step
 from engine_core.waiting import WaitingQueue
 
 _GATE_WAIT_S = 0.002
@@ -23,13 +23,20 @@ _GATE_WAIT_S = 0.002
 class Engine:
     """Not thread-safe. Every request that is added gets exactly one output with a finish reason."""
 
-    def __init__(self, config: EngineConfig, info: EngineInfo, executor: Executor, drafter: Drafter | None) -> None:
+    def __init__(
+        self,
+        config: EngineConfig,
+        info: EngineInfo,
+        executor: Executor,
+        drafter: Drafter | None,
+        needs: ModelNeeds | None = None,
+    ) -> None:
         self.info = info
         self._config = config
         self._executor = executor
         self._drafter = drafter
         self._pool = BlockPool(info.kv_blocks_total)
-        self._scheduler = Scheduler(config, self._pool)
+        self._scheduler = Scheduler(config, self._pool, needs or ModelNeeds())
         self._requests: dict[str, Request] = {}
         self._arrivals = count()
         self._parked = WaitingQueue()
@@ -49,7 +56,7 @@ class Engine:
         if highest >= self.info.vocab_size:
             message = f"Token id {highest} is outside the vocabulary of {self.info.vocab_size}."
             self._end(request, Status.FAILED, Failure("invalid", message))
-        elif request.room < min(1, spec.sampling.max_tokens):
+        elif request.room < min(1, request.max_tokens):
             self._end(request, Status.LENGTH_CAPPED if spec.output_token_ids else Status.IGNORED)
         else:
             self._enqueue(request)
@@ -147,12 +154,10 @@ class Engine:
         output.token_ids += result.token_ids[:taken]
         output.logprobs += result.logprobs[:taken]
         request.num_placeholders -= chunk.samples
-        if chunk.draft_token_ids:
-            accepted = sum(map(int.__eq__, chunk.draft_token_ids, result.token_ids[:taken]))
-            request.num_computed_tokens += accepted
-            output.num_accepted_drafts += accepted
-            output.num_rejected_drafts += len(chunk.draft_token_ids) - accepted
-        self._scheduler.publish_blocks(request)
+        accepted = sum(map(int.__eq__, chunk.draft_token_ids, result.token_ids[:taken]))
+        output.num_accepted_drafts += accepted
+        output.num_rejected_drafts += len(chunk.draft_token_ids) - accepted
+        self._scheduler.settle(request, accepted)
 
         if result.grammar_ended and taken == len(result.token_ids):
             self._end(request, Status.STOPPED)
@@ -161,7 +166,8 @@ class Engine:
         elif result.failure:
             self._end(request, Status.FAILED, result.failure)
         elif not chunk.samples:
-            self._end(request, Status.LENGTH_CAPPED)
+            output.vector = result.vector
+            self._end(request, Status.STOPPED if request.spec.pooling else Status.LENGTH_CAPPED)
         elif self._executor.takes_drafts(request.spec):
             request.draft_token_ids = result.forced_token_ids
             if self._drafter and not result.forced_token_ids:

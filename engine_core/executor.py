@@ -1,6 +1,6 @@
 """The interface between the scheduler and whatever runs the model: a step plan goes in, a step result comes out."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, field
 from typing import Any, Protocol
@@ -34,6 +34,8 @@ class Chunk:
     draft_token_ids: Sequence[int] = ()
     scores_prompt: bool = False
     """Whether to report the logprob of the prompt token after each computed one."""
+    trailing_block_ids: Sequence[Mapping[int, int]] = ()
+    """For each trailing cache, the entries to set in the row's table."""
 
 
 @dataclass(slots=True)
@@ -55,6 +57,7 @@ class ChunkResult:
     """What the row's grammar says must come next. They are drafts like any other."""
     grammar_ended: bool = False
     """The last of `token_ids` is an end-of-sequence token that the grammar chose, which `ignore_eos` cannot lift."""
+    vector: bytes = b""
     failure: Failure | None = None
     """Ends the request, after `token_ids`."""
 

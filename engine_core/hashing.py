@@ -17,13 +17,22 @@ _pack_block = Struct(f"<{BLOCK_SIZE}I").pack
 class BlockHasher:
     def __init__(self, fingerprint: bytes, request: NewRequest) -> None:
         keys = {"weights": fingerprint, "tenant": request.tenant, "salt": request.cache_salt}
+        if request.adapter:
+            keys["adapter"] = request.adapter.digest
         self.root = sha256(msgspec.msgpack.encode(keys)).digest()[:HASH_BYTES]
         """The first block's parent. Requests share nothing unless they share this."""
         self.hashes: list[bytes] = []
+        self._image_keys: dict[int, bytes] = {}
+        """By the end of each block that images overlap."""
+        for image in request.images:
+            for start in range(image.offset // BLOCK_SIZE * BLOCK_SIZE, image.offset + image.length, BLOCK_SIZE):
+                key = msgspec.msgpack.encode(("image", image.digest, image.offset - start))
+                self._image_keys[start + BLOCK_SIZE] = self._image_keys.get(start + BLOCK_SIZE, b"") + key
 
     def update(self, token_ids: Sequence[int]) -> None:
         """Hash the blocks that have filled since the last call. `token_ids` is the whole sequence so far."""
         hashes = self.hashes
         for stop in range((len(hashes) + 1) * BLOCK_SIZE, len(token_ids) + 1, BLOCK_SIZE):
             parent = hashes[-1] if hashes else self.root
-            hashes.append(sha256(parent + _pack_block(*token_ids[stop - BLOCK_SIZE : stop])).digest()[:HASH_BYTES])
+            content = _pack_block(*token_ids[stop - BLOCK_SIZE : stop]) + self._image_keys.get(stop, b"")
+            hashes.append(sha256(parent + content).digest()[:HASH_BYTES])

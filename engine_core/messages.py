@@ -10,6 +10,37 @@ Priority = Annotated[float, Meta(ge=-1.7976931348623157e308, le=1.79769313486231
 FinishReason = Literal["stop", "length", "abort", "error"]
 
 
+Count = Annotated[int, Meta(ge=0, lt=2**31)]
+Task = Literal["generate", "embed", "score"]
+
+
+class Image(Struct, frozen=True, kw_only=True):
+    """One input of the vision encoder, such as a tile of a picture. Its vectors replace placeholders in the prompt."""
+
+    digest: bytes
+    """Of the pixels and their shape."""
+    offset: Count
+    length: Count
+    height: Count
+    width: Count
+    pixels: bytes
+    """[height, width, RGB], one byte each, already resized. The engine scales and normalises them."""
+
+
+class Adapter(Struct, frozen=True):
+    """A LoRA adapter. An engine that does not hold this digest loads the folder, and checks that it still matches."""
+
+    digest: bytes
+    source: str
+
+
+class Pooling(Struct, frozen=True):
+    """Asks for the prompt's vector in place of tokens. How it is pooled and normalised is the model's own matter."""
+
+    second_segment: Count | None = None
+    """Where a cross-encoder's second text starts."""
+
+
 class NewRequest(Struct, frozen=True, kw_only=True, omit_defaults=True):
     """One sequence to generate. It holds all that is needed to generate the same tokens again, on any engine."""
 
@@ -18,7 +49,7 @@ class NewRequest(Struct, frozen=True, kw_only=True, omit_defaults=True):
     prompt_token_ids: Annotated[list[TokenId], Meta(min_length=1)]
     sampling: SamplingParams
     eos_token_ids: tuple[TokenId, ...] = ()
-    choice: Annotated[int, Meta(ge=0, lt=2**31)] = 0
+    choice: Count = 0
     """Which of a call's `n` choices this is. Each draws different noise from the one seed."""
     priority: Priority = 0.0
     """Lower goes first."""
@@ -28,6 +59,11 @@ class NewRequest(Struct, frozen=True, kw_only=True, omit_defaults=True):
     """Tokens that were generated elsewhere. They count as output, and are not sent again."""
     predicted_token_ids: list[TokenId] = []
     """The caller's guess at the output, a source of drafts."""
+    images: tuple[Image, ...] = ()
+    """In the order of their offsets."""
+    adapter: Adapter | None = None
+    pooling: Pooling | None = None
+    """With this, `sampling` is not used."""
 
 
 class TokenLogprobs(Struct, frozen=True, array_like=True):
@@ -67,6 +103,8 @@ class RequestOutput(Struct, omit_defaults=True):
     """One for each prompt token but the first. Sent once, no later than the first token."""
     num_cached_tokens: int | None = None
     """Prompt tokens found in the cache. Sent once, no later than the first token."""
+    vector: bytes = b""
+    """A pooling request's result, as little-endian float32: an embedding, or a cross-encoder's score."""
     num_accepted_drafts: int = 0
     num_rejected_drafts: int = 0
     events: list[Event] = []
@@ -83,6 +121,7 @@ class EngineInfo(Struct, frozen=True, kw_only=True):
     max_model_len: int
     max_num_seqs: int
     kv_blocks_total: int
+    task: Task = "generate"
 
 
 class EngineLoad(Struct, frozen=True, array_like=True):

@@ -45,7 +45,8 @@ class Request:
         self._token_ids = spec.prompt_token_ids + spec.output_token_ids
         self.hasher = BlockHasher(fingerprint, spec)
         self.hasher.update(self._token_ids)
-        self.max_num_tokens = min(len(spec.prompt_token_ids) + spec.sampling.max_tokens, max_model_len)
+        self.max_tokens = 0 if spec.pooling else spec.sampling.max_tokens
+        self.max_num_tokens = min(len(spec.prompt_token_ids) + self.max_tokens, max_model_len)
         self._stop_token_ids = {
             *spec.sampling.stop_token_ids,
             *(() if spec.sampling.ignore_eos else spec.eos_token_ids),
@@ -63,6 +64,8 @@ class Request:
         self.block_ids: list[int] = []
         self.num_sent_blocks = 0
         self.num_published_blocks = 0
+        self.num_known_blocks = 0
+        """The prefix that the cache of full attention held at admission. A trailing cache may have held less."""
         self.num_computed_tokens = 0
         """Steps in flight count; drafts do not, until they are accepted."""
         self.num_placeholders = 0

@@ -1,19 +1,31 @@
 """Spends each step's token budget on the gaps between tokens known and tokens computed, best priority first."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from engine_core.blocks import BlockPool, blocks_for
 from engine_core.config import BLOCK_SIZE, EngineConfig
 from engine_core.executor import Admission, Chunk, StepPlan
 from engine_core.request import Request, Status
+from engine_core.trailing import TrailingCache, TrailingKind
 from engine_core.waiting import WaitingQueue
+
+
+@dataclass(frozen=True, kw_only=True)
+class ModelNeeds:
+    """What a model asks of the scheduler beyond the blocks of full attention."""
+
+    trailing_caches: tuple[tuple[TrailingKind, int], ...] = ()
+    """Each kind, with the size of its pool."""
+    whole_prompts: bool = False
+    """Tokens see those after them, so a prompt cannot be split. The budget must hold the longest."""
+    images_per_step: int = 1
 
 
 @dataclass(slots=True)
 class Step:
     budget: int
     """Tokens not spent yet."""
+    image_budget: int
     plan: StepPlan = field(default_factory=StepPlan)
     requests: list[tuple[Request, int]] = field(default_factory=list)
     """For each chunk, its request and that request's preemptions so far: one more makes the chunk's result void."""
@@ -25,17 +37,22 @@ class Scheduler:
     So nothing planned is ever undone, and a block can be offered to others as soon as its computation is planned.
     """
 
-    def __init__(self, config: EngineConfig, pool: BlockPool) -> None:
+    def __init__(self, config: EngineConfig, pool: BlockPool, needs: ModelNeeds) -> None:
         self.waiting = WaitingQueue()
         self.running: dict[int, Request] = {}
         """By row."""
         self._config = config
         self._pool = pool
+        self._needs = needs
+        self._trailing = [TrailingCache(kind, size) for kind, size in needs.trailing_caches]
+        self._keeps_drafts = not any(cache.is_recurrent for cache in self._trailing)
         self._free_rows = list(reversed(range(config.max_num_seqs)))
         self._released_rows: list[int] = []
 
     def schedule(self) -> Step | None:
-        step = Step(self._config.max_num_batched_tokens)
+        for cache in self._trailing:
+            cache.begin_step()
+        step = Step(self._config.max_num_batched_tokens, self._needs.images_per_step)
         behind = sorted(self.running.values(), key=_turn, reverse=True)
         newcomer = self.waiting.best()
         while step.budget:
@@ -52,21 +69,25 @@ class Scheduler:
         if not step.requests:
             return None
         self._add_drafts(step)
+        for (request, _), chunk in zip(step.requests, step.plan.chunks, strict=True):
+            chunk.new_block_ids = request.block_ids[request.num_sent_blocks :]
+            request.num_sent_blocks = len(request.block_ids)
+            if self._trailing:
+                chunk.trailing_block_ids = [cache.take_unsent(request) for cache in self._trailing]
         step.plan.released_rows, self._released_rows = self._released_rows, []
         return step
 
-    def publish_blocks(self, request: Request) -> None:
-        """Offer the request's newly computed full blocks to the prefix cache."""
-        hashes = request.hasher.hashes
-        count = min(len(hashes), request.num_computed_tokens // BLOCK_SIZE)
-        if count > request.num_published_blocks and self._config.enable_prefix_caching:
-            for index in range(request.num_published_blocks, count):
-                self._pool.publish(request.block_ids[index], hashes[index])
-            request.num_published_blocks = count
+    def settle(self, request: Request, num_accepted_drafts: int) -> None:
+        """Take note of the tokens that a step has added to the request."""
+        if self._keeps_drafts:
+            request.num_computed_tokens += num_accepted_drafts
+        self._publish_blocks(request)
 
     def release(self, request: Request) -> None:
         """Take back a running request's blocks and row. Steps run in order, so one in flight comes to no harm."""
         self._pool.release(request.block_ids)
+        for cache in self._trailing:
+            cache.release(request)
         del self.running[request.row]
         self._free_rows.append(request.row)
         self._released_rows.append(request.row)
@@ -74,9 +95,15 @@ class Scheduler:
 
     def _admit(self, request: Request, behind: list[Request], step: Step) -> bool:
         """Give a waiting request a row and blocks for all its tokens, preempting only if that makes it fit."""
-        if not self._free_rows and not behind:
+        if not (self._free_rows or behind) or (self._needs.whole_prompts and len(request.token_ids) > step.budget):
             return False
-        hits = self._pool.find(request.reusable_hashes)
+        hashes = request.reusable_hashes
+        hits = self._pool.find(hashes)
+        request.num_known_blocks = len(hits)
+        while not all(cache.can_resume(hashes, len(hits)) for cache in self._trailing):
+            hits.pop()
+        if any(cache.must_wait(hashes, len(hits)) for cache in self._trailing):
+            return False
         num_new = blocks_for(len(request.token_ids)) - len(hits)
         victims = sorted(behind, key=lambda victim: victim.rank, reverse=True)
         rooms = enumerate(self._pool.room(hits, (victim.block_ids for victim in victims)))
@@ -87,9 +114,14 @@ class Scheduler:
         for victim in victims[:num_victims]:
             behind.remove(victim)
             self._preempt(victim)
+        self._start(request, hits, step)
+        return True
 
+    def _start(self, request: Request, hits: list[int], step: Step) -> None:
         self._pool.share(hits)
-        request.block_ids = hits + self._pool.take(num_new)
+        request.block_ids = hits + self._pool.take(blocks_for(len(request.token_ids)) - len(hits))
+        for cache in self._trailing:
+            cache.admit(request, len(hits))
         request.num_published_blocks = len(hits)
         request.num_computed_tokens = len(hits) * BLOCK_SIZE
         if request.num_cached_tokens is None:
@@ -100,14 +132,13 @@ class Scheduler:
         self.running[request.row] = request
         step.plan.admissions.append(Admission(request.row, request.spec, list(request.token_ids), request.prepared))
         self._add_chunk(request, step)
-        return True
 
     def _continue(self, request: Request, behind: list[Request], step: Step) -> None:
         # Drafts follow the last token, so a request that is drafting lets its step in flight end first.
         is_held = request.num_placeholders and (request.draft_token_ids or not request.room)
         if is_held or not request.num_pending_tokens:
             return
-        if request.num_computed_tokens == len(request.block_ids) * BLOCK_SIZE:
+        if request.num_computed_tokens + request.num_pending_tokens > len(request.block_ids) * BLOCK_SIZE:
             while not self._pool.num_free:
                 victim = max([request, *behind], key=lambda victim: victim.rank)
                 self._preempt(victim)
@@ -127,16 +158,35 @@ class Scheduler:
     def _add_chunk(self, request: Request, step: Step) -> None:
         start, pending = request.num_computed_tokens, request.num_pending_tokens
         count = min(pending, step.budget)
-        samples = count == pending and request.room > 0
-        step.plan.chunks.append(
-            Chunk(request.row, start, start + count, _unsent_blocks(request), samples, (), request.scores_prompt)
-        )
-        step.requests.append((request, request.num_preemptions))
         step.budget -= count
+        for image in request.spec.images:
+            if image.offset < start + count and start < image.offset + image.length:
+                if not step.image_budget:
+                    count, step.budget = max(0, image.offset - start), 0
+                    break
+                step.image_budget -= 1
+        if not count:
+            return
+        samples = count == pending and request.room > 0
+        step.plan.chunks.append(Chunk(request.row, start, start + count, (), samples, (), request.scores_prompt))
+        step.requests.append((request, request.num_preemptions))
+        for cache in self._trailing:
+            cache.extend(request, start, start + count)
         request.num_computed_tokens += count
         request.num_placeholders += samples
         self.waiting.charge(request.spec.tenant, count)
-        self.publish_blocks(request)
+        self._publish_blocks(request)
+
+    def _publish_blocks(self, request: Request) -> None:
+        """Offer the request's newly computed full blocks to the prefix cache."""
+        hashes = request.hasher.hashes
+        count = min(len(hashes), request.num_computed_tokens // BLOCK_SIZE)
+        if count > request.num_published_blocks and self._config.enable_prefix_caching:
+            indexes, request.num_published_blocks = range(request.num_published_blocks, count), count
+            for index in indexes:
+                self._pool.publish(request.block_ids[index], hashes[index])
+            for cache in self._trailing:
+                cache.publish(request, indexes)
 
     def _add_drafts(self, step: Step) -> None:
         """Drafts get only the budget and the blocks that no real token wanted."""
@@ -147,7 +197,9 @@ class Scheduler:
             drafts = request.draft_token_ids[: min(step.budget, slots, request.room)]
             request.draft_token_ids = chunk.draft_token_ids = drafts
             request.block_ids += self._pool.take(blocks_for(chunk.stop + len(drafts)) - len(request.block_ids))
-            chunk.new_block_ids = [*chunk.new_block_ids, *_unsent_blocks(request)]
+            for cache in self._trailing:
+                if not cache.is_recurrent:
+                    cache.extend(request, chunk.start, chunk.stop + len(drafts))
             step.budget -= len(drafts)
 
 
@@ -155,8 +207,3 @@ def _turn(request: Request) -> tuple[float, bool, int]:
     """Within a priority, requests that need one token go before those that could take the whole budget."""
     priority, arrival = request.rank
     return priority, request.num_pending_tokens > 1, arrival
-
-
-def _unsent_blocks(request: Request) -> Sequence[int]:
-    start, request.num_sent_blocks = request.num_sent_blocks, len(request.block_ids)
-    return request.block_ids[start:]

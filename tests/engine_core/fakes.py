@@ -10,6 +10,8 @@ from engine_core.drafting import SuffixDrafter
 from engine_core.engine import Engine
 from engine_core.executor import ChunkResult
 from engine_core.messages import EngineInfo, NewRequest, TokenLogprobs
+from engine_core.scheduler import ModelNeeds
+from engine_core.trailing import RecurrentState
 
 VOCAB_SIZE = 49152
 _ids = itertools.count()
@@ -41,15 +43,17 @@ class Row:
     request: NewRequest
     token_ids: list
     block_ids: list = field(default_factory=list)
+    trailing_tables: dict = field(default_factory=dict)
 
 
 class FakeExecutor:
     step_overhead = 24.0
 
-    def __init__(self, depth=1, spread=1000, step_seconds=0.0):
+    def __init__(self, depth=1, spread=1000, step_seconds=0.0, trailing_kinds=()):
         self.max_steps_in_flight = depth
         self.spread = spread
         self.step_seconds = step_seconds
+        self.trailing_kinds = trailing_kinds
         self.gates = {}
         self.rows = {}
         self.slots = {}
@@ -68,6 +72,7 @@ class FakeExecutor:
         for admission in plan.admissions:
             assert admission.row not in self.rows
             self.rows[admission.row] = Row(admission.request, admission.token_ids)
+        self.states_before = dict(self.slots) if self.trailing_kinds else {}
         results = [self._run(chunk, self.rows[chunk.row]) for chunk in plan.chunks]
         if self.step_seconds:
             time.sleep(self.step_seconds)
@@ -90,8 +95,11 @@ class FakeExecutor:
         inputs = [*row.token_ids[chunk.start : chunk.stop], *chunk.draft_token_ids]
         for position, token_id in enumerate(inputs, chunk.start):
             self.slots[slot(position)] = mix(before(position), token_id)
+        for kind, entries in zip(self.trailing_kinds, chunk.trailing_block_ids, strict=True):
+            row.trailing_tables.setdefault(kind, {}).update(entries)
+            self._run_trailing(chunk, kind, row.trailing_tables[kind], lambda position: self.slots[slot(position)])
 
-        result = ChunkResult()
+        result = ChunkResult(vector=b"pool" if row.request.pooling else b"")
         if chunk.scores_prompt:
             following = row.request.prompt_token_ids[chunk.start + 1 : chunk.stop + 1]
             result.prompt_logprobs = [TokenLogprobs(-float(token_id), [], []) for token_id in following]
@@ -106,8 +114,22 @@ class FakeExecutor:
                 result.logprobs = [TokenLogprobs(-1.0, [], []) for _ in result.token_ids]
         return result
 
+    def _run_trailing(self, chunk, kind, table, truth):
+        """Checks that what a chunk reads from a trailing cache is what full attention has, and writes its part."""
+        if isinstance(kind, RecurrentState):
+            if chunk.start:
+                assert self.states_before[kind, table[(chunk.start - 1) // BLOCK_SIZE]] == truth(chunk.start - 1)
+            for position in range(chunk.start, chunk.stop):
+                self.slots[kind, table[position // BLOCK_SIZE]] = truth(position)
+            return
+        for position in range(max(0, chunk.start - kind.size + 1), chunk.stop + len(chunk.draft_token_ids)):
+            place = kind, table[position // BLOCK_SIZE], position % BLOCK_SIZE
+            if position >= chunk.start:
+                self.slots[place] = truth(position)
+            assert self.slots[place] == truth(position)
 
-def fake_engine(executor=None, **config):
+
+def fake_engine(executor=None, whole_prompts=False, **config):
     config = EngineConfig(**{"model": "fake", "kv_cache_tokens": 65536, **config})
     info = EngineInfo(
         fingerprint=b"fake",
@@ -116,7 +138,11 @@ def fake_engine(executor=None, **config):
         max_num_seqs=config.max_num_seqs,
         kv_blocks_total=config.kv_cache_tokens // BLOCK_SIZE,
     )
-    return Engine(config, info, executor or FakeExecutor(), SuffixDrafter() if config.speculation else None)
+    executor = executor or FakeExecutor()
+    limits = config.max_num_seqs, config.max_num_batched_tokens
+    caches = tuple((kind, kind.blocks_needed(*limits)) for kind in executor.trailing_kinds)
+    needs = ModelNeeds(trailing_caches=caches, whole_prompts=whole_prompts)
+    return Engine(config, info, executor, SuffixDrafter() if config.speculation else None, needs)
 
 
 def new_request(prompt, **fields):
@@ -168,4 +194,4 @@ class Recorder:
                 setattr(whole, name, getattr(whole, name) + getattr(output, name))
             if output.num_cached_tokens is not None:
                 whole.num_cached_tokens = output.num_cached_tokens
-            whole.finish_reason, whole.failure = output.finish_reason, output.failure
+            whole.finish_reason, whole.failure, whole.vector = output.finish_reason, output.failure, output.vector

@@ -6,6 +6,7 @@ from collections import Counter
 import pytest
 
 from engine_core.request import Status
+from engine_core.trailing import RecurrentState, Window
 from tests.engine_core.fakes import FakeExecutor, Recorder, expected_tokens, fake_engine, new_request
 
 SPREAD = 3  # Few distinct tokens, so that drafts are often proposed, and often right.
@@ -44,10 +45,11 @@ def check_priorities(before, engine):
             assert all(request.rank < other.rank for other in waiting if before.get(other) is Status.RUNNING)
 
 
-@pytest.mark.parametrize("seed", range(60))
+@pytest.mark.parametrize("seed", range(100))
 def test_random_traffic_leaks_nothing_and_gives_each_request_its_own_tokens(seed):
     rng = random.Random(seed)
-    executor = FakeExecutor(depth=rng.choice([1, 2]), spread=SPREAD)
+    kinds = rng.choice([(), (), (Window(5),), (RecurrentState(),), (Window(33), RecurrentState())])
+    executor = FakeExecutor(depth=rng.choice([1, 2]), spread=SPREAD, trailing_kinds=kinds)
     budget = rng.choice([3, 16, 50, 512])
     engine = fake_engine(
         executor,
@@ -74,6 +76,7 @@ def test_random_traffic_leaks_nothing_and_gives_each_request_its_own_tokens(seed
             break
 
     assert engine.load() == type(engine.load())()
+    assert all(cache.pool.num_free == cache.pool.size for cache in engine._scheduler._trailing)
     for plan in executor.plans:
         assert sum(chunk.stop - chunk.start + len(chunk.draft_token_ids) for chunk in plan.chunks) <= budget
     for request in requests:
