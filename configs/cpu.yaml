@@ -18,6 +18,9 @@ applications:
   - name: cownose
     route_prefix: /
     import_path: cluster.app:build
+    runtime_env:
+      env_vars:
+        HF_HUB_DISABLE_TELEMETRY: "1"
     # Changing `args` restarts every replica. docs/settings.md lists the keys of a model.
     args:
       models:

@@ -32,12 +32,12 @@ def bind(
     models: list[ServerConfig], *, replicas: int = 1, api_keys: tuple[str, ...] = (), **options: Any
 ) -> serve.Application:
     """Build the application. `options` go to every deployment."""
+    options = _COMMON | options
     engines = [
         serve.deployment(
             name="Engine" if len(models) == 1 else f"Engine-{config.name}",
             num_replicas=replicas,
             request_router_config=RequestRouterConfig(request_router_class=ReplicaWatcher),  # type: ignore[arg-type]
-            **_COMMON,
             **options,
         )(Engine).bind(config, len(models))
         for config in models
@@ -46,7 +46,6 @@ def bind(
         name="Router",
         user_config={"api_keys": list(api_keys)},
         max_ongoing_requests=100_000,  # The engines' queues shed load by priority; a queue in Serve would not.
-        **_COMMON,
         **options,
     )(serve.ingress()(Router))
     application: serve.Application = router.bind(models, engines)

@@ -13,6 +13,7 @@ from ray.serve.schema import ApplicationStatus
 from cluster.config import ServerConfig
 from cluster.serve.application import bind
 from cluster.serve.environment import LOOPBACK, uses_haproxy
+from cluster.serve.log_relay import LogRelay
 from cluster.serve.node import start_ray
 from engine_core.errors import StartupError
 
@@ -23,7 +24,7 @@ class EmbeddedCluster:
     def __init__(self, folder: Path, replicas: int) -> None:
         self._replicas = replicas
         self._node = start_ray(folder)
-        self.log_folder = Path(self._node.get_logs_dir_path())
+        self._logs = LogRelay(Path(self._node.get_logs_dir_path()))
         logging.getLogger("ray.serve").setLevel(logging.ERROR)
 
     def listen(self, host: str, port: int) -> None:
@@ -38,7 +39,13 @@ class EmbeddedCluster:
 
     def deploy(self, config: ServerConfig, api_keys: tuple[str, ...]) -> None:
         """Start the replicas, without waiting for them. What stops one from starting would stop it again."""
-        application = bind([config], replicas=self._replicas, api_keys=api_keys, max_constructor_retry_count=1)
+        application = bind(
+            [config],
+            replicas=self._replicas,
+            api_keys=api_keys,
+            max_constructor_retry_count=1,
+            logging_config={"enable_access_log": False, "log_level": "WARNING"},
+        )
         serve.run_many(
             [serve.RunTarget(application, name=_APPLICATION)],
             wait_for_ingress_deployment_creation=False,
@@ -56,8 +63,9 @@ class EmbeddedCluster:
             raise RuntimeError(message)
         return application.status == ApplicationStatus.RUNNING
 
-    def check_alive(self) -> None:
-        """Raise if one of Ray's own processes has died. Serve replaces any other."""
+    def watch(self) -> None:
+        """Show the replicas' new warnings. Raise if one of Ray's own processes has died; Serve replaces any other."""
+        self._logs.relay()
         for name, process in self._node.dead_processes():
             raise RuntimeError(f"Ray's {name} has died, with status {process.returncode}.")
 

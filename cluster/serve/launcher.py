@@ -3,59 +3,50 @@
 import json
 import os
 import shutil
-import signal
 import socket
 import sys
 import tempfile
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import closing, contextmanager, suppress
 from http.client import HTTPConnection, HTTPException
 from ipaddress import ip_address
 from pathlib import Path
 
-import psutil
-
 from cluster.config import ServerConfig
 from cluster.serve.environment import LOOPBACK, prepare_environment
-from cluster.serve.log_relay import LogRelay
 from cluster.serve.preflight import Preflight
+from cluster.serve.processes import StopSignals, kill_descendants
 from engine_core.errors import StartupError
-
-_STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 
 
 def launch(config: ServerConfig, *, host: str, port: int, replicas: int, api_keys: tuple[str, ...]) -> None:
     """Serve until a signal comes. A second signal cuts the streams that are still open."""
     started_at = time.monotonic()
     address = _free_address(host, port)
-    preflight = Preflight(config)
-    with _private_folder() as folder, _own_processes():
+    with _private_folder() as folder, _own_processes() as signals:
         prepare_environment(folder, address, port)
+        preflight = Preflight(config)
         from cluster.serve.embedded import EmbeddedCluster
 
-        preflight.is_done()
+        preflight.is_done()  # Raises, if the model is known to be bad by now.
         cluster = EmbeddedCluster(folder, replicas)
-        _handle_signals(signal.default_int_handler)  # Ray has just set its own.
+        signals.listen()  # Ray's core has just set a handler of its own.
         preflight.is_done()
         cluster.listen(address, port)
-        _wait_until(preflight.is_done)
+        signals.wait_until(preflight.is_done)
         cluster.deploy(preflight.pinned_config(), api_keys)
-        _wait_until(cluster.is_running)
-        _wait_until(lambda: _count_ready_engines(address, port, api_keys) >= replicas)
+        signals.wait_until(cluster.is_running)
+        signals.wait_until(lambda: _count_ready_engines(address, port, api_keys) >= replicas)
         url = f"http://[{address}]:{port}" if ":" in address else f"http://{address}:{port}"
         print(f"Serving {config.name} at {url} (ready in {time.monotonic() - started_at:.1f} s)", flush=True)
 
-        logs = LogRelay(cluster.log_folder)
         with suppress(KeyboardInterrupt):
-            while True:
-                cluster.check_alive()
-                logs.relay()
-                time.sleep(1)
+            signals.wait_until(cluster.watch, period=0.5)
         with suppress(OSError):  # After a SIGHUP there is no terminal.
             print("Stopping when the open streams have ended. Press Ctrl-C to cut them.", flush=True)
         cluster.drain()
-        _wait_until(cluster.is_drained)
+        signals.wait_until(cluster.is_drained)
 
 
 def _free_address(host: str, port: int) -> str:
@@ -86,44 +77,18 @@ def _private_folder() -> Iterator[Path]:
 
 
 @contextmanager
-def _own_processes() -> Iterator[None]:
-    """End the block at a stop signal. However it ends, kill every process that this one has started."""
-    _handle_signals(signal.default_int_handler)
+def _own_processes() -> Iterator[StopSignals]:
+    """However the block ends, kill every process that this one has started. A stop signal ends it quietly."""
+    signals = StopSignals()
+    signals.listen()
     try:
-        yield
-    except (KeyboardInterrupt, SystemExit):  # The second is from the handler that Ray sets while it starts.
-        pass
+        with suppress(KeyboardInterrupt):
+            yield signals
     finally:
-        _handle_signals(signal.SIG_IGN)
+        signals.ignore()
         if ray := sys.modules.get("ray"):
             ray.shutdown()  # Else this process would end itself, on finding its cluster gone.
-        myself = psutil.Process()
-        for child in myself.children():
-            with suppress(psutil.NoSuchProcess):
-                child.suspend()  # So that it starts nothing between the listing and the kill.
-        processes = myself.children(recursive=True)
-        for process in processes:
-            with suppress(psutil.NoSuchProcess):
-                process.kill()
-        _wait_until(lambda: not any(map(_is_alive, processes)))
-
-
-def _is_alive(process: psutil.Process) -> bool:
-    try:
-        return bool(process.is_running() and process.status() != psutil.STATUS_ZOMBIE)
-    except psutil.NoSuchProcess:
-        return False
-
-
-def _handle_signals(handler: Callable[..., object] | signal.Handlers) -> None:
-    for number in _STOP_SIGNALS:
-        if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # `nohup` ignores it.
-            signal.signal(number, handler)
-
-
-def _wait_until(condition: Callable[[], bool]) -> None:
-    while not condition():
-        time.sleep(0.1)
+        kill_descendants()
 
 
 def _count_ready_engines(address: str, port: int, api_keys: tuple[str, ...]) -> int:

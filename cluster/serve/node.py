@@ -49,16 +49,16 @@ class _BareNode(Node):  # type: ignore[misc]
 
 def _start_process(command: list[str], **options: Any) -> subprocess.Popen[bytes]:
     """In a process group of its own, so that a Ctrl-C reaches only the launcher, and streams can finish."""
-    return subprocess.Popen([_edit_agent(argument) for argument in command], process_group=0, **options)
+    return subprocess.Popen([_edit_child_command(argument) for argument in command], process_group=0, **options)
 
 
-def _edit_agent(argument: str) -> str:
-    """The raylet insists on two agents, each of which would outlive a killed cluster by a minute."""
+def _edit_child_command(argument: str) -> str:
+    """Change what the raylet starts. Left alone, its children outlive it: workers by seconds, agents by a minute."""
     flag, _, command = argument.partition("=")
     if flag == "--dashboard_agent_command":
-        # With no dashboard it would only log an error each second. `cat` waits on the raylet's pipe in its place.
+        # The raylet insists on one, but with no dashboard it only logs errors. `cat` waits on the raylet's pipe.
         return f"{flag}=sh -c cat"  # The shell swallows the flags that the raylet adds.
-    if flag == "--runtime_env_agent_command":
+    if flag in ("--runtime_env_agent_command", "--python_worker_command"):
         return f"{flag}={DIE_WITH_PARENT} {command}"
     return argument
 
@@ -80,6 +80,6 @@ def start_ray(folder: Path) -> Node:
     # Ray puts the driver's directory first on its workers' import path, where a user's cluster.py would replace ours.
     empty = folder / "empty"
     empty.mkdir()
-    with chdir(empty):
+    with chdir(empty), patch("ray._private.utils.set_sigterm_handler"):  # Signals are the launcher's.
         ray.init(node.gcs_address, log_to_driver=False, logging_level=logging.ERROR, _temp_dir=str(folder))
     return node

@@ -1,7 +1,6 @@
 """Checks and downloads the model while Ray starts, in a process of its own, whose imports leave with it."""
 
 import multiprocessing
-import signal
 from multiprocessing.connection import Connection
 from pathlib import Path
 
@@ -12,7 +11,7 @@ from engine_core.errors import StartupError
 
 
 class Preflight:
-    """Create it before any thread exists: it forks."""
+    """It forks, so create it before any thread. The child keeps the launcher's signal handlers, and is killed by it."""
 
     def __init__(self, config: ServerConfig) -> None:
         self._config = config
@@ -44,7 +43,6 @@ class Preflight:
 
 
 def _check(config: ServerConfig, answer: Connection) -> None:
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # The launcher decides when to stop.
     from workers.download import model_folder
 
     try:
