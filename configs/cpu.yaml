@@ -13,6 +13,9 @@ controller_options:
       RAY_SERVE_THROUGHPUT_OPTIMIZED: "1"
       # HAProxy reloads when routers come or go. By default it cuts the streams still open 120 s later.
       RAY_SERVE_HAPROXY_HARD_STOP_AFTER_S: "86400"
+      # Once HAProxy 2.8 has spliced a request's body, it misses that the client has left, and the engine works on.
+      # Serve has no setting for splicing, but copies this one into HAProxy's config. The first line is its default.
+      RAY_SERVE_HAPROXY_RETRY_ON: "conn-failure\n    no option splice-request"
 
 applications:
   - name: cownose

@@ -8,7 +8,8 @@ import subprocess
 import sys
 import tempfile
 import time
-from contextlib import suppress
+from contextlib import closing, suppress
+from http.client import HTTPConnection
 from pathlib import Path
 
 import httpx
@@ -117,6 +118,23 @@ def complete(http, request):
     response = http.post("/v1/completions", json=request)
     assert response.status_code == 200, response.text
     return response.json()["choices"][0]["text"]
+
+
+def blocks_held_after_leaving(http, request):
+    """Send a request, leave once it runs, and return the most KV blocks in use from then until they are freed."""
+
+    def used():
+        return sum(engine["kv_blocks_used"] for engine in http.get("/cluster").json()["engines"])
+
+    body, counts = json.dumps(request).encode(), []
+    with closing(HTTPConnection(http.base_url.host, http.base_url.port)) as connection:
+        headers = {"authorization": http.headers["authorization"], "content-length": len(body)}
+        connection.request("POST", "/v1/completions", headers=headers)
+        time.sleep(0.05)  # A body that comes after its headers is the one that HAProxy would splice.
+        connection.send(body)
+        wait_until(used)
+    wait_until(lambda: counts.append(used()) or not counts[-1])
+    return max(counts)
 
 
 class Stream:

@@ -10,7 +10,19 @@ import yaml
 from huggingface_hub.constants import HF_HOME
 
 from cluster.serve.environment import PRIVATE, make_private_home
-from tests.e2e.servers import BIN, KEY, ROOT, START_SECONDS, Program, Stream, client, free_port, story, wait_until
+from tests.e2e.servers import (
+    BIN,
+    KEY,
+    ROOT,
+    START_SECONDS,
+    Program,
+    Stream,
+    blocks_held_after_leaving,
+    client,
+    free_port,
+    story,
+    wait_until,
+)
 
 
 def engine_pids(http):
@@ -42,6 +54,7 @@ def test_serve_run_serves_and_serve_deploy_adds_an_engine_and_a_key(tmp_path):
             wait_until(lambda: engine_pids(stranger) or cluster.process.poll() is not None, START_SECONDS)
             assert Stream(stranger, story(5)).finish()
             assert any(process.name() == "haproxy" for process in cluster.processes())
+            assert blocks_held_after_leaving(stranger, story(1000)) < 50
 
             router, engine = application["deployments"]
             router["user_config"]["api_keys"], engine["num_replicas"] = [KEY], 2

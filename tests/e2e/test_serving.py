@@ -2,10 +2,6 @@
 
 import asyncio
 import ipaddress
-import json
-import time
-from contextlib import closing
-from http.client import HTTPConnection
 
 import grpc
 import openai
@@ -13,7 +9,7 @@ import psutil
 import pytest
 
 from cownose import AsyncClient, Client
-from tests.e2e.servers import KEY, MODEL, Stream, client, complete, story, wait_until
+from tests.e2e.servers import KEY, MODEL, Stream, blocks_held_after_leaving, client, complete, story
 
 QUESTION = [{"role": "user", "content": "What is the capital of France?"}]
 GREEDY = {"temperature": 0, "max_tokens": 20}
@@ -65,22 +61,9 @@ def test_bad_input_gets_a_4xx_that_names_the_cause_and_harms_no_stream(server):
     server.wait_until_idle()
 
 
-@pytest.mark.parametrize("streamed", [True, False])
-def test_a_client_that_leaves_frees_its_row_at_once(server, streamed):
-    if streamed:
-        Stream(server.http, story(2000)).response.close()
-    else:
-        body = json.dumps(story(2000)).encode()
-        with closing(HTTPConnection("127.0.0.1", server.port)) as connection:
-            headers = {"authorization": f"Bearer {KEY}", "content-length": len(body)}
-            connection.request("POST", "/v1/completions", headers=headers)
-            time.sleep(0.05)  # A body that comes after its headers is the one that HAProxy would splice.
-            connection.send(body)
-            wait_until(lambda: server.engines()[0]["running"])
-    # Left alone, the request would go on to hold 125 blocks.
-    used = []
-    wait_until(lambda: used.append(server.engines()[0]["kv_blocks_used"]) or not used[-1])
-    assert max(used) < 60
+@pytest.mark.parametrize("stream", [True, False])
+def test_a_client_that_leaves_frees_its_row_at_once(server, stream):
+    assert blocks_held_after_leaving(server.http, story(2000, stream=stream)) < 60, "it ran on, towards 125 blocks"
 
 
 def test_only_health_is_open_without_the_key(server):
