@@ -19,6 +19,7 @@ _COMMON: dict[str, Any] = {
     "ray_actor_options": {"num_cpus": 0},
     "graceful_shutdown_timeout_s": DRAIN_SECONDS,
     "graceful_shutdown_wait_loop_s": 0.1,
+    "health_check_period_s": 2,  # Serve replaces a dead replica only at its next check.
     "logging_config": {"enable_access_log": False},
 }
 

@@ -55,7 +55,7 @@ _TUNING = {
 
 def prepare_environment(folder: Path, host: str, port: int) -> None:
     """Set up this process, and so all that it starts, for a cluster whose files are in the private `folder`."""
-    fallback_port, metrics_port = _free_ports(2)
+    fallback_port, metrics_port, router_port = _free_ports(3)
     os.environ.update(_TUNING | dict(os.environ))
     for name in ("RAY_ADDRESS", "RAY_AUTH_TOKEN_PATH", "RAY_AUTH_SKIP_METRICS"):
         os.environ.pop(name, None)
@@ -65,6 +65,8 @@ def prepare_environment(folder: Path, host: str, port: int) -> None:
         RAY_AUTH_TOKEN=secrets.token_hex(32),
         # By default all clusters on a host share these ports and files, and answer each other's requests.
         RAY_SERVE_FALLBACK_PROXY_HTTP_PORT=str(fallback_port),
+        RAY_SERVE_DIRECT_INGRESS_MIN_HTTP_PORT=str(router_port),
+        RAY_SERVE_DIRECT_INGRESS_MAX_HTTP_PORT=str(min(router_port + 100, 65535)),  # A restarted router takes the next.
         RAY_SERVE_HAPROXY_METRICS_PORT=str(metrics_port),
         RAY_SERVE_HAPROXY_CONFIG_FILE_LOC=str(folder / "haproxy.cfg"),
         RAY_SERVE_HAPROXY_SOCKET_PATH=str(folder / "admin"),

@@ -47,9 +47,11 @@ def test_sigkill_leaves_nothing_and_a_restart_works_here_with_serves_default_pro
             assert not any(process.name() == "haproxy" for process in server.processes())
             assert Stream(server.http, story(10)).finish() == expected
 
-            endless = Stream(server.http, story(4000))
+            endless, short = Stream(server.http, story(3500)), Stream(server.http, story(200))
             server.press_ctrl_c()
             server.wait_for("Stopping")
+            short.finish()
+            assert short.events[-1]["choices"][0]["finish_reason"] == "length"
             server.press_ctrl_c()
             assert server.process.wait(10) == 0
             assert not server.processes()

@@ -52,6 +52,7 @@ def test_serve_run_serves_and_serve_deploy_adds_an_engine_and_a_key(tmp_path):
         }
         with Program([BIN / "serve", "run", path], cwd=tmp_path, env=env) as cluster:
             wait_until(lambda: engine_pids(stranger) or cluster.process.poll() is not None, START_SECONDS)
+            [first_engine] = engine_pids(stranger)
             assert Stream(stranger, story(5)).finish()
             assert any(process.name() == "haproxy" for process in cluster.processes())
             assert blocks_held_after_leaving(stranger, story(1000)) < 50
@@ -64,4 +65,5 @@ def test_serve_run_serves_and_serve_deploy_adds_an_engine_and_a_key(tmp_path):
                 assert deploy.process.wait(60) == 0
             wait_until(lambda: len(engine_pids(http)) == 2 and not engine_pids(stranger), 120)
             assert stranger.get("/cluster").status_code == 401
+            assert first_engine in engine_pids(http), "it was not restarted"
             assert Stream(http, story(5)).finish()
