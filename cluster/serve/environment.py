@@ -53,9 +53,11 @@ _TUNING = {
 """Defaults, which the operator's own environment overrides."""
 
 
-def prepare_environment(folder: Path, host: str, port: int) -> None:
+def prepare_environment(folder: Path, host: str, port: int, reservations: ExitStack) -> None:
     """Set up this process, and so all that it starts, for a cluster whose files are in the private `folder`."""
-    fallback_port, metrics_port, router_port = _free_ports(3)
+    fallback_port, metrics_port, router_port = (
+        reservations.enter_context(reserve_port(LOOPBACK)).getsockname()[1] for _ in range(3)
+    )
     os.environ.update(_TUNING | dict(os.environ))
     for name in ("RAY_ADDRESS", "RAY_AUTH_TOKEN_PATH", "RAY_AUTH_SKIP_METRICS"):
         os.environ.pop(name, None)
@@ -114,6 +116,13 @@ def _write_haproxy_script(folder: Path, host: str, port: int) -> Path:
     return script
 
 
-def _free_ports(count: int) -> list[int]:
-    with ExitStack() as stack:
-        return [stack.enter_context(socket.create_server((LOOPBACK, 0))).getsockname()[1] for _ in range(count)]
+def reserve_port(address: str, port: int = 0) -> socket.socket:
+    """Bind without listening. A server can still take the port, but the kernel gives it to none that asks for any."""
+    holder = socket.socket(socket.AF_INET6 if ":" in address else socket.AF_INET)
+    try:
+        holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        holder.bind((address, port))
+    except OSError:
+        holder.close()
+        raise
+    return holder

@@ -8,13 +8,13 @@ import sys
 import tempfile
 import time
 from collections.abc import Iterator
-from contextlib import closing, contextmanager, suppress
+from contextlib import ExitStack, closing, contextmanager, suppress
 from http.client import HTTPConnection, HTTPException
 from ipaddress import ip_address
 from pathlib import Path
 
 from cluster.config import ServerConfig
-from cluster.serve.environment import LOOPBACK, prepare_environment
+from cluster.serve.environment import LOOPBACK, prepare_environment, reserve_port
 from cluster.serve.preflight import Preflight
 from cluster.serve.processes import StopSignals, kill_descendants
 from engine_core.errors import StartupError
@@ -23,9 +23,10 @@ from engine_core.errors import StartupError
 def launch(config: ServerConfig, *, host: str, port: int, replicas: int, api_keys: tuple[str, ...]) -> None:
     """Serve until a signal comes. A second signal cuts the streams that are still open."""
     started_at = time.monotonic()
-    address = _free_address(host, port)
-    with _private_folder() as folder, _own_processes() as signals:
-        prepare_environment(folder, address, port)
+    reservations = ExitStack()
+    address = reservations.enter_context(_reserve(host, port)).getsockname()[0]
+    with reservations, _private_folder() as folder, _own_processes() as signals:
+        prepare_environment(folder, address, port, reservations)
         preflight = Preflight(config)
         from cluster.serve.embedded import EmbeddedCluster
 
@@ -49,16 +50,14 @@ def launch(config: ServerConfig, *, host: str, port: int, replicas: int, api_key
         signals.wait_until(cluster.is_drained)
 
 
-def _free_address(host: str, port: int) -> str:
-    """Return the IP address of `host`, if `port` can be opened on it."""
+def _reserve(host: str, port: int) -> socket.socket:
     try:
-        family, _, _, _, address = socket.getaddrinfo(LOOPBACK if host == "localhost" else host, port)[0]
-        socket.create_server((str(address[0]), port), family=family).close()
+        *_, address = socket.getaddrinfo(LOOPBACK if host == "localhost" else host, port)[0]
+        return reserve_port(str(address[0]), port)
     except (socket.gaierror, UnicodeError):
         raise StartupError(f"Cannot listen on {host}: there is no such host.") from None
     except OSError as error:
         raise StartupError(f"Cannot listen on {host} port {port}: {os.strerror(error.errno or 0)}.") from None
-    return str(address[0])
 
 
 @contextmanager
