@@ -11,8 +11,20 @@ import numpy as np
 
 from engine_core.config import BLOCK_SIZE
 from workers.ops.cpu.compiler import native
-from workers.ops.cpu.tile import TILE_COLUMNS, TILE_ROWS, TILE_VECTORS, VECTOR_BYTES, Walk, tile
-from workers.ops.cpu.vectors import LANES, exp2, lane_numbers, load, max_lane, maximum, splat, store, sum_lanes, where
+from workers.ops.cpu.tile import TILE_COLUMNS, TILE_ROWS, TILE_VECTORS, VECTOR_BYTES, Walk, rows_in_word, tile
+from workers.ops.cpu.vectors import (
+    LANES,
+    exp2,
+    lane_numbers,
+    load,
+    max_lane,
+    maximum,
+    splat,
+    store,
+    store_below,
+    sum_lanes,
+    where,
+)
 from workers.ops.cpu.views import View, address, columns_from, itemsize, local
 
 BUNDLE_ROWS = 8 * TILE_ROWS
@@ -51,8 +63,11 @@ class _State(NamedTuple):
     sums: View
     """[row, head_dim]: weighted values so far."""
     peaks: View
+    """[row]: the highest score so far. Weights are relative to it."""
     totals: View
-    """[row, lanes]: the highest score so far, and the sum of the weights, which are relative to it."""
+    """[row, lanes]: the sum of the weights."""
+    tile: View
+    """[peak or fading, tile row]"""
     scores: View
     weights: View
     """[tile row, span]"""
@@ -93,8 +108,9 @@ def attend(job: Attend, task: int) -> None:
     state = _State(
         local(job.queries, num_rows, width),
         local(np.float32, num_rows, width),
+        local(np.float32, 1, num_rows + LANES)[0],
         local(np.float32, num_rows, LANES),
-        local(np.float32, num_rows, LANES),
+        local(np.float32, 2, LANES),
         local(np.float32, TILE_ROWS, _SPAN),
         local(job.queries, TILE_ROWS, _SPAN),
         local(np.int64, _SPAN_BLOCKS // TILE_VECTORS, TILE_VECTORS),
@@ -102,12 +118,14 @@ def attend(job: Attend, task: int) -> None:
         local(np.int64, _SPAN_BLOCKS, TILE_VECTORS),
         local(np.int64, _SPAN_BLOCKS, TILE_VECTORS),
     )
+    store(state.tile[0], 0, splat(0.0))
+    store(state.peaks, num_rows, splat(0.0))
     for row in range(num_rows):
         query = job.queries[first + row // job.group] + (head * job.group + row % job.group) * size
         for column in range(0, width, LANES):
             store(state.queries[row], column, load(query, column))
             store(state.sums[row], column, splat(0.0))
-        store(state.peaks[row], 0, splat(-1e30))
+        state.peaks[row] = -1e30
         store(state.totals[row], 0, splat(0.0))
 
     lowest = highest = bundles.positions[_furthest(bundles, first, stop)]
@@ -123,10 +141,8 @@ def attend(job: Attend, task: int) -> None:
     for row in range(num_rows):
         out = job.out[first + row // job.group] + (head * job.group + row % job.group) * size
         factor = np.float32(1.0) / sum_lanes(load(state.totals[row], 0))
-        for column in range(0, size - LANES + 1, LANES):
-            store(out, column, load(state.sums[row], column) * factor)
-        for column in range(size // LANES * LANES, size):
-            out[column] = state.sums[row, column] * factor
+        for column in range(0, size, LANES):
+            store_below(out, column, load(state.sums[row], column) * factor, size)
 
 
 @native
@@ -140,7 +156,7 @@ def _furthest(bundles: Bundles, first: int, stop: int) -> int:
 @native
 def _attend_span(job: Attend, state: _State, head: int, span: int, first: int, start: int, stop: int) -> None:
     """Take in one span for the tokens `start` to `stop`, which share it. The bundle begins at the token `first`."""
-    bundles, group, per_word = job.bundles, job.group, 4 // itemsize(job.cache)
+    bundles, group, per_word = job.bundles, job.group, rows_in_word(job.cache)
     furthest = _furthest(bundles, start, stop)
     if bundles.positions[furthest] < span:
         return
@@ -152,16 +168,19 @@ def _attend_span(job: Attend, state: _State, head: int, span: int, first: int, s
         if highest < span:
             continue
         num_blocks = min(_SPAN_BLOCKS, (highest - span) // BLOCK_SIZE + 1)
+        # The first tile to use a span fetches its values while it reads its keys, and then the next span's keys.
+        fetches = row == (start - first) * group
         for part in range((num_blocks + TILE_VECTORS - 1) // TILE_VECTORS):
-            keys, ahead = Walk(state.keys + part, 0, VECTOR_BYTES), Walk(state.values + part, 0, VECTOR_BYTES)
+            keys, ahead = Walk(state.keys + part, 0, VECTOR_BYTES), Walk(state.values + part, 0, VECTOR_BYTES * fetches)
             scores = columns_from(state.scores, part * TILE_COLUMNS)
             tile(scores, job.zeros, state.queries + row, height, job.cache, keys, ahead, 1, job.head_dim // per_word)
         for index in range(height):
             seen = bundles.positions[first + (row + index) // group] + 1 - span
-            _weigh(state, index, row + index, seen - job.window, seen, num_blocks * BLOCK_SIZE, job.head_dim)
+            state.tile[0, index] = _find_peak(state.scores[index], seen - job.window, seen, num_blocks * BLOCK_SIZE)
+        _weigh(state, row, height, num_blocks * BLOCK_SIZE, job.head_dim)
         for column in range(0, job.head_dim, TILE_COLUMNS):
             values = Walk(state.value_vectors, 4 * column, 4 * job.head_dim)
-            ahead = Walk(state.next_key_vectors, 4 * column, 4 * job.head_dim)
+            ahead = Walk(state.next_key_vectors, 4 * column, 4 * job.head_dim * fetches)
             sums = columns_from(state.sums + row, column)
             tile(sums, sums, state.weights, height, job.cache, values, ahead, num_blocks, BLOCK_SIZE // per_word)
 
@@ -180,23 +199,32 @@ def _find_blocks(job: Attend, state: _State, head: int, span: int, token: int) -
 
 
 @native
-def _weigh(state: _State, index: int, row: int, low: int, high: int, length: int, head_dim: int) -> None:
-    """Turn a tile row's scores into weights. Those outside `low` to `high` get 0, and so change nothing."""
-    scores, weights, before = state.scores[index], state.weights[index], load(state.peaks[row], 0)
+def _find_peak(scores: View, low: int, high: int, length: int) -> float:
+    """The highest score from `low` to `high`. The others become minus infinity, and so will change nothing."""
     for column in range(0 if low > 0 else max(0, high) // LANES * LANES, length, LANES):
         columns = lane_numbers() + column
         store(scores, column, where((columns >= low) & (columns < high), load(scores, column), -np.inf))
-    peak = before
+    peak = splat(-np.inf)
     for column in range(0, length, LANES):
         peak = maximum(load(scores, column), peak)
-    peak = splat(max_lane(peak))
-    fading = exp2(before - peak)
-    total = load(state.totals[row], 0) * fading
-    for column in range(0, length, LANES):
-        weight = exp2(load(scores, column) - peak)
-        store(weights, column, weight)
-        total += weight
-    for column in range(0, head_dim, LANES):
-        store(state.sums[row], column, load(state.sums[row], column) * fading)
-    store(state.peaks[row], 0, peak)
-    store(state.totals[row], 0, total)
+    return max_lane(peak)  # type: ignore[no-any-return]
+
+
+@native
+def _weigh(state: _State, row: int, height: int, length: int, head_dim: int) -> None:
+    """Turn a tile's scores into weights, and fade what its rows have summed so far to suit their new peaks."""
+    before = load(state.peaks, row)
+    peaks = maximum(load(state.tile[0], 0), before)
+    store_below(state.peaks, row, peaks, row + height)
+    store(state.tile[0], 0, peaks)
+    store(state.tile[1], 0, exp2(before - peaks))
+    for index in range(height):
+        peak, fading, sums = state.tile[0, index], state.tile[1, index], state.sums[row + index]
+        total = load(state.totals[row + index], 0) * fading
+        for column in range(0, length, LANES):
+            weight = exp2(load(state.scores[index], column) - peak, itemsize(state.weights) == 2)
+            store(state.weights[index], column, weight)
+            total += weight
+        store(state.totals[row + index], 0, total)
+        for column in range(0, head_dim, LANES):
+            store(sums, column, load(sums, column) * fading)

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Literal
 
 import numpy as np
 import torch
@@ -24,8 +25,7 @@ from workers.ops.interface import Attention
 
 @dataclass(frozen=True)
 class Matrix:
-    panels: Tensor
-    bias: Tensor
+    panels: matmul.Panels
     num_outputs: int
     num_inputs: int
 
@@ -33,14 +33,16 @@ class Matrix:
 class CpuOps:
     kv_layout = "cpu"
 
-    def __init__(self, dtype: torch.dtype, num_threads: int) -> None:
+    def __init__(self, dtype: torch.dtype, num_threads: int, quantization: Literal["int8"] | None = None) -> None:
         self.dtype = dtype
+        self._is_quantized = quantization == "int8"
         # What the tile multiplies weights by. Without the instruction for it, narrowing them would gain nothing.
         self._factor_dtype = dtype if HAS_BFLOAT16_DOT else torch.float32
         self.step_overhead = 16.0 if self._factor_dtype == torch.bfloat16 else 8.0
         self._team = Team(num_threads)
         self.sampling = CpuSampling(self._team)
         self._arena = Arena()
+        self._zeros = torch.zeros(TILE_COLUMNS).expand(TILE_ROWS, -1)
         self._stages: list[Stage] = []
         self._buffers = RowBuffers(0)
         self._bundles: dict[tuple[Tokens, int], attention.Bundles] = {}
@@ -49,18 +51,26 @@ class CpuOps:
         return default_kv_memory(min(1.0, self._team.size / usable_cores()))
 
     def constant(self, values: Tensor) -> Tensor:
-        return pad(values.float(), (0, -values.shape[-1] % LANES))
+        padded = pad(values, (0, -values.shape[-1] % LANES))
+        return self._arena.zeros(*padded.shape, dtype=torch.float32).copy_(padded)
 
     def pack(self, weight: Tensor, bias: Tensor | None = None) -> Matrix:
         num_outputs, num_inputs = weight.shape
-        per_word = 4 // self.dtype.itemsize
+        scales, dtype = torch.ones(num_outputs), torch.int8 if self._is_quantized else self.dtype
+        if self._is_quantized:
+            scales = weight.abs().amax(dim=1).float().clamp(min=1e-30) / 127
+            weight = (weight / scales.unsqueeze(1)).round_()
+        per_word, word_type = {torch.int8: (2, torch.int16), torch.bfloat16: (2, torch.int32)}.get(
+            dtype, (1, torch.int32)
+        )
         padding = (0, -num_inputs % per_word, 0, -num_outputs % TILE_COLUMNS)
-        padded = (pad(weight, padding) if any(padding) else weight).to(self.dtype).contiguous()
-        words = padded.view(torch.int32).unflatten(0, (-1, TILE_COLUMNS)).mT
-        panels = self._arena.zeros(*words.shape, per_word, dtype=self.dtype)
-        panels.view(torch.int32).squeeze(3).copy_(words)
-        bias = torch.zeros(len(padded)) if bias is None else pad(bias.float(), padding[2:])
-        return Matrix(panels, bias.expand(TILE_ROWS, -1), num_outputs, num_inputs)
+        padded = (pad(weight, padding) if any(padding) else weight).to(dtype).contiguous()
+        words = padded.view(word_type).unflatten(0, (-1, TILE_COLUMNS)).mT
+        weights = self._arena.zeros(*words.shape, per_word, dtype=dtype)
+        weights.view(word_type).squeeze(3).copy_(words)
+        bias = torch.zeros(num_outputs) if bias is None else bias.float()
+        panels = matmul.Panels(weights, pad(scales, padding[2:]), pad(bias, padding[2:]), *words.shape[:2])
+        return Matrix(panels, num_outputs, num_inputs)
 
     def pack_gated(self, weight: Tensor, bias: Tensor | None = None) -> Matrix:
         def interleave(rows: Tensor) -> Tensor:
@@ -69,7 +79,7 @@ class CpuOps:
             return halves.unflatten(1, (-1, matmul.GATED_COLUMNS)).transpose(0, 1).flatten(0, 2)
 
         packed = self.pack(interleave(weight), None if bias is None else interleave(bias).flatten())
-        return Matrix(packed.panels, packed.bias, len(weight) // 2, packed.num_inputs)
+        return Matrix(packed.panels, len(weight) // 2, packed.num_inputs)
 
     def kv_cache(self, num_blocks: int, num_kv_heads: int, head_dim: int) -> Tensor:
         return self._arena.zeros(num_blocks, num_kv_heads, 2, BLOCK_SIZE * head_dim, dtype=self.dtype)
@@ -106,7 +116,9 @@ class CpuOps:
             positions=batch.inputs.positions,
             block_tables=batch.block_tables,
             rotation=layer.rotation,
-            norms=torch.stack([layer.query_norm, layer.key_norm]) if has_norms else torch.ones(2, layer.head_dim),
+            norms=self.constant(
+                torch.stack([layer.query_norm, layer.key_norm]) if has_norms else torch.ones(2, layer.head_dim)
+            ),
             has_norms=has_norms,
             eps=float(layer.norm_eps),
             query_scale=layer.scale * LOG2_E,
@@ -121,9 +133,8 @@ class CpuOps:
         out = self._buffers.take(queries.count, queries.width, self._factor_dtype)
         group = layer.num_heads // layer.num_kv_heads
         bundles = self._find_bundles(batch, tokens, max(1, attention.BUNDLE_ROWS // group))
-        zeros = torch.zeros(TILE_COLUMNS).expand(TILE_ROWS, -1)
         shape = layer.num_kv_heads, group, layer.head_dim, layer.window or 2**30
-        job = attention.Attend(out.data, queries.data, layer.cache, bundles, zeros, *shape)
+        job = attention.Attend(out.data, queries.data, layer.cache, bundles, self._zeros, *shape)
         self._stages.append(Stage(attention.attend, job, bundles.count, parts=layer.num_kv_heads))
         return out
 
@@ -150,11 +161,8 @@ class CpuOps:
     def _product(
         self, kernel: Callable[[matmul.Product, int], None], out: Rows, x: Rows, weight: Matrix, *, accumulates: bool
     ) -> Rows:
-        panels, words, *_ = weight.panels.shape
-        job = matmul.Product(
-            out.data, x.data, x.count, weight.panels, panels, words, weight.bias, accumulates, self._team.size
-        )
-        self._stages.append(Stage(kernel, job, x.count, matmul.ROWS_PER_TASK, panels))
+        job = matmul.Product(out.data, x.data, x.count, weight.panels, self._zeros, accumulates, self._team.size)
+        self._stages.append(Stage(kernel, job, x.count, matmul.ROWS_PER_TASK, weight.panels.count))
         return out
 
     def _find_bundles(self, batch: Batch, tokens: Tokens, size: int) -> attention.Bundles:

@@ -11,7 +11,9 @@ import numpy as np
 from engine_core.config import BLOCK_SIZE
 from workers.ops.cpu.compiler import native
 from workers.ops.cpu.rowwise import task_tokens
-from workers.ops.cpu.views import View, itemsize, local
+from workers.ops.cpu.tile import rows_in_word
+from workers.ops.cpu.vectors import LANES, lane_numbers, load, splat, store, store_below, sum_lanes, where
+from workers.ops.cpu.views import View, local, raw
 
 _LARGEST_VALUE = 3e38
 
@@ -39,42 +41,45 @@ class Rotation(NamedTuple):
 @native
 def rotate_and_store(job: Rotation, task: int) -> None:
     head, size, num_heads = task % job.num_kv_heads, job.head_dim, job.num_kv_heads * job.group
-    key = local(np.float32, 1, size)[0]
+    pair = local(job.cache, 2, size + LANES)
     for token in task_tokens(job.count, task // job.num_kv_heads):
         qkv, position = job.qkv[token], job.positions[token]
         for query in range(head * job.group, (head + 1) * job.group):
             _rotate(job, job.queries[token] + query * size, qkv + query * size, job.norms[0], position, job.query_scale)
-        _rotate(job, key, qkv + (num_heads + head) * size, job.norms[1], position, 1.0)
+        _rotate(job, pair[0], qkv + (num_heads + head) * size, job.norms[1], position, 1.0)
         block = job.cache[job.block_tables[job.rows[token], position // BLOCK_SIZE], head]
-        _store(block, position % BLOCK_SIZE, key, qkv + (num_heads + job.num_kv_heads + head) * size, size)
+        _store(block, position % BLOCK_SIZE, pair, qkv + (num_heads + job.num_kv_heads + head) * size, size)
 
 
 @native
 def _rotate(job: Rotation, out: View, x: View, norm: View, position: int, scale: float) -> None:
     half, angles = job.head_dim // 2, job.rotation[position]
     if job.has_norms:
-        squares = np.float32(0.0)
-        for dim in range(job.head_dim):
-            squares += x[dim] * x[dim]
-        scale /= np.sqrt(squares / job.head_dim + job.eps)
-    factor = np.float32(scale)
-    for dim in range(half):
-        low, high = x[dim] * norm[dim] * factor, x[half + dim] * norm[half + dim] * factor
-        out[dim] = low * angles[dim] - high * angles[half + dim]
-        out[half + dim] = high * angles[dim] + low * angles[half + dim]
+        squares = splat(0.0)
+        for dim in range(0, job.head_dim, LANES):
+            squares += where(lane_numbers() < job.head_dim - dim, load(x, dim) * load(x, dim), 0.0)
+        scale /= np.sqrt(sum_lanes(squares) / job.head_dim + job.eps)
+    for dim in range(0, half, LANES):
+        low, high = load(x, dim) * load(norm, dim) * scale, load(x, half + dim) * load(norm, half + dim) * scale
+        cos, sin = load(angles, dim), load(angles, half + dim)
+        store_below(out, dim, low * cos - high * sin, half)
+        store_below(out + half, dim, high * cos + low * sin, half)
 
 
 @native
-def _store(block: View, slot: int, key: View, value: View, size: int) -> None:
-    """Attention multiplies stale slots by zero, and those may be another request's, so values must stay finite.
+def _store(block: View, slot: int, pair: View, value: View, size: int) -> None:
+    """`pair` holds the key, and has room for the value.
 
-    One that is not is stored as zero, and spoils the key instead, which only its own request can see.
+    Attention multiplies stale slots by zero, and those may be another request's, so values must stay finite. One that
+    is not is stored as zero, and spoils the key instead, which only its own request can see.
     """
-    per_word = 4 // itemsize(block)
-    keys, values = block[0] + slot * per_word, block[1] + slot // per_word * per_word * size + slot % per_word
+    for dim in range(0, size, LANES):
+        is_finite = (load(value, dim) < _LARGEST_VALUE) & (load(value, dim) > -_LARGEST_VALUE)
+        store(pair[0], dim, where(is_finite, load(pair[0], dim), np.nan))
+        store(pair[1], dim, where(is_finite, load(value, dim), 0.0))
+    per_word, key_bits, value_bits = rows_in_word(block), raw(pair[0]), raw(pair[1])
+    keys, values = raw(block[0]) + slot * per_word, raw(block[1]) + slot // per_word * per_word * size + slot % per_word
     for word in range(size // per_word):
         for part in range(per_word):
-            dim = word * per_word + part
-            is_finite = abs(value[dim]) < _LARGEST_VALUE
-            keys[word * per_word * BLOCK_SIZE + part] = key[dim] if is_finite else np.float32(np.nan)
-            values[dim * per_word] = value[dim] if is_finite else np.float32(0.0)
+            keys[word * per_word * BLOCK_SIZE + part] = key_bits[word * per_word + part]
+            values[(word * per_word + part) * per_word] = value_bits[word * per_word + part]

@@ -5,9 +5,9 @@ from typing import NamedTuple
 import numpy as np
 
 from workers.ops.cpu.compiler import native
-from workers.ops.cpu.tile import TILE_COLUMNS
+from workers.ops.cpu.tile import TILE_COLUMNS, rows_in_word
 from workers.ops.cpu.vectors import LANES, fma, load, splat, store, sum_lanes
-from workers.ops.cpu.views import View, itemsize
+from workers.ops.cpu.views import View
 
 TOKENS_PER_TASK = 16
 
@@ -27,13 +27,13 @@ class Gather(NamedTuple):
 
 @native
 def embed(job: Gather, task: int) -> None:
-    """The source is a packed matrix, so a model whose head is its embedding holds it once."""
-    per_word = 4 // itemsize(job.source)
+    """The source is a matrix's `Panels`, so a model whose head is its embedding holds it once."""
+    per_word = rows_in_word(job.source.weights)
     for token in task_tokens(job.count, task):
         token_id = job.indexes[token]
-        panel = job.source[token_id // TILE_COLUMNS]
+        panel, scale = job.source.weights[token_id // TILE_COLUMNS], job.source.scales[token_id]
         for column in range(job.width):
-            job.out[token, column] = panel[column // per_word, token_id % TILE_COLUMNS, column % per_word]
+            job.out[token, column] = panel[column // per_word, token_id % TILE_COLUMNS, column % per_word] * scale
         for column in range(job.width, (job.width + LANES - 1) // LANES * LANES):
             job.out[token, column] = 0.0
 

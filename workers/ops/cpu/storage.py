@@ -15,7 +15,7 @@ from workers.ops.cpu.tile import TILE_COLUMNS
 _SLAB_BYTES = 2**28
 _PAGE_BYTES = 4096
 _OVERREAD_BYTES = 1024
-"""A tile reads 64 columns even where a head has fewer."""
+"""Kernels read whole vectors and tiles, even where a row ends sooner."""
 
 
 def round_up(number: int, multiple: int) -> int:

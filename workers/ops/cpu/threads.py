@@ -20,15 +20,15 @@ from workers.ops.cpu.compiler import Call, native
 from workers.ops.cpu.vectors import call_llvm
 from workers.ops.cpu.views import I32, I64, View
 
-# A run's progress has one cache line for each stage, with these words.
-_TAKEN, _DONE, _CLOSED = 0, 8, 16
+# A run's progress has one cache line for each stage, with these words, and then one that says whether it is over.
+_TAKEN, _DONE = 0, 8
 _PROGRESS_BYTES = 64
 _SPINS = 4000
 _usleep = types.ExternalFunction("usleep", types.int32(types.uint32))
 
 
 class Stage:
-    """A kernel with `ceil(count[0] / per_task) * parts` tasks. `count` is read when the stage's turn comes."""
+    """A kernel with `ceil(count[0] / per_task) * parts` tasks. An earlier stage may set `count`, once in a run."""
 
     def __init__(
         self, kernel: Callable[[Any, int], None], job: Any, count: NDArray[np.int32], per_task: int = 1, parts: int = 1
@@ -64,7 +64,7 @@ class Team:
 
     def run(self, program: Program, max_threads: int | None = None) -> None:
         # A helper may still be looking at the last run's progress, so each run has its own.
-        progress = np.zeros(len(program.stages) * _PROGRESS_BYTES, np.uint8)
+        progress = np.zeros((len(program.stages) + 1) * _PROGRESS_BYTES, np.uint8)
         for _ in range(min(self.size, max_threads or self.size) - 1):
             self._runs.put((program, progress))
         program.join(progress)
@@ -115,11 +115,14 @@ def _call(_typing: Any, function: Any, job: Any, task: Any) -> Any:
 
 @native
 def _work(job: _Job, progress: int) -> None:
+    is_over = progress + job.num_stages * _PROGRESS_BYTES
     for index in range(job.num_stages):
         stage, line = job.stages[index], progress + index * _PROGRESS_BYTES
         num_tasks = (_peek(stage[2]) + stage[3] - 1) // stage[3] * stage[4]
-        # The count can change once the stage is closed, so it is trusted only if the stage is seen open afterwards.
-        if _peek(line + _CLOSED):
+        # Counts change between runs, so one is trusted only if the run is seen to be going on afterwards.
+        if _peek(is_over):
+            return
+        if not num_tasks:
             continue
         done, task = 0, _fetch_add(line + _TAKEN, 1)
         while task < num_tasks:
@@ -133,4 +136,4 @@ def _work(job: _Job, progress: int) -> None:
                 _pause()
             else:
                 _usleep(1)  # The thread waited for may have lost its core. This offers it ours.
-        _fetch_add(line + _CLOSED, 1)
+    _fetch_add(is_over, 1)

@@ -1,6 +1,6 @@
 """The one matrix product under every matmul and both halves of attention: up to 6 rows by 64 columns, in registers.
 
-The right-hand matrix is packed in 32-bit words. A word holds one float32, or the bfloat16 values of two successive
+The right-hand matrix is packed in words. A word holds one float32, or the bfloat16 or int8 values of two successive
 rows, and a vector of words covers 16 columns. A result is summed down its column in order, whatever the tile's height.
 """
 
@@ -14,14 +14,17 @@ from numba.extending import intrinsic
 
 from workers.ops.cpu.compiler import HAS_AVX512
 from workers.ops.cpu.vectors import BF16, IR_FLOATS, IR_WORDS, LANES, broadcast, call_llvm
-from workers.ops.cpu.views import BFLOAT16, F32, I8, I32, I64, View, locate, read, write
+from workers.ops.cpu.views import BFLOAT16, F32, I8, I16, I32, I64, View, locate, read, write
 
 TILE_ROWS = 6
 TILE_VECTORS = 4
 TILE_COLUMNS = TILE_VECTORS * LANES
 VECTOR_BYTES = 4 * LANES
+"""Of any words but int8 ones."""
 
 _SUMS_IN_REGISTERS = 24 if HAS_AVX512 else 6
+_DOT, _FMA = "llvm.x86.avx512bf16.dpbf16ps.512", "llvm.fmuladd.v16f32"
+_BYTES = ir.VectorType(I8, 2 * LANES)
 _PAIRS = ir.VectorType(BF16, 2 * LANES)
 
 
@@ -31,6 +34,18 @@ class Walk(NamedTuple):
     starts: View
     offset: int
     stride: int
+
+
+class _Operands(NamedTuple):
+    out: Any
+    addend: Any
+    left: Any
+    rows: Any
+    like: Any
+    right: Any
+    ahead: Any
+    segments: Any
+    steps: Any
 
 
 @intrinsic
@@ -50,12 +65,12 @@ def tile(
 
     `right` holds the elements of the view `like`, and is walked in `segments` of `steps` words each.
     """
-    signature = types.void(out, addend, left, types.int64, like, right, ahead, types.int64, types.int64)
+    kinds = _Operands(out, addend, left, types.int64, like, right, ahead, types.int64, types.int64)
 
     def emit(_context: Any, builder: Any, _signature: Any, args: Any) -> None:
-        emitter = _Emitter(builder, signature.args, *args)
+        emitter = _Emitter(builder, kinds, _Operands(*args))
         done = builder.append_basic_block()
-        switch = builder.switch(emitter.rows, done)
+        switch = builder.switch(emitter.values.rows, done)
         for height in range(1, TILE_ROWS + 1):
             switch.add_case(I64(height), case := builder.append_basic_block())
             builder.position_at_end(case)
@@ -65,72 +80,91 @@ def tile(
             builder.branch(done)
         builder.position_at_end(done)
 
-    return signature, emit
+    return types.void(*kinds), emit
+
+
+@intrinsic
+def rows_in_word(_typing: Any, view: Any) -> Any:
+    return types.int64(view), lambda *_: I64(_rows_in_word(view.element))
 
 
 @dataclass
 class _Emitter:
     builder: Any
-    kinds: Any
-    out: Any
-    addend: Any
-    left: Any
-    rows: Any
-    like: Any
-    right: Any
-    ahead: Any
-    segments: Any
-    steps: Any
+    types: _Operands
+    values: _Operands
 
     def strip(self, rows: range, vectors: range) -> None:
         """Emit the part of the tile whose sums fit in the registers together."""
-        builder = self.builder
-        out_type, addend_type, left_type, _, like_type, *_ = self.kinds
+        builder, values = self.builder, self.values
         sums = {(i, j): cgutils.alloca_once_value(builder, IR_FLOATS(None)) for i in rows for j in vectors}
-        with cgutils.for_range(builder, self.segments) as segment:
-            right_at, ahead_at = (self._walker(walk, segment.index, vectors) for walk in (self.right, self.ahead))
-            with cgutils.for_range(builder, self.steps) as step:
-                words = {j: read(builder, right_at(j, step.index), IR_WORDS) for j in vectors}
-                for j in vectors:
-                    line = builder.inttoptr(ahead_at(j, step.index), I8.as_pointer())
+        with cgutils.for_range(builder, values.segments) as segment:
+            right, ahead = (self._walker(walk, segment.index, vectors) for walk in (values.right, values.ahead))
+            with cgutils.for_range(builder, values.steps) as step:
+                for address in ahead(step.index).values():
+                    line = builder.inttoptr(address, I8.as_pointer())
                     call_llvm(builder, "llvm.prefetch.p0", ir.VoidType(), line, I32(0), I32(2), I32(1))
-                word = builder.add(builder.mul(segment.index, self.steps), step.index)
-                column = builder.mul(word, I64(4 // like_type.itemsize))
-                self._step(sums, words, {i: locate(builder, left_type, self.left, [I64(i), column])[0] for i in rows})
+                word = builder.add(builder.mul(segment.index, values.steps), step.index)
+                column = builder.mul(word, I64(_rows_in_word(self.types.like.element)))
+                self._step(sums, right(step.index), {i: self._at("left", i, column) for i in rows})
         for (i, j), total in sums.items():
-            place = [I64(i), I64(j * LANES)]
-            addend = read(builder, locate(builder, addend_type, self.addend, place)[0], IR_FLOATS)
-            write(builder, locate(builder, out_type, self.out, place)[0], builder.fadd(builder.load(total), addend))
+            addend = read(builder, self._at("addend", i, I64(j * LANES)), IR_FLOATS)
+            write(builder, self._at("out", i, I64(j * LANES)), builder.fadd(builder.load(total), addend))
+
+    def _at(self, operand: str, row: int, column: Any) -> Any:
+        return locate(self.builder, getattr(self.types, operand), getattr(self.values, operand), [I64(row), column])[0]
 
     def _walker(self, walk: Any, segment: Any, vectors: range) -> Any:
-        builder = self.builder
+        """Return a function from a step to each vector's address."""
+        builder, table_type = self.builder, self.types.right[0]
         table, offset, stride = cgutils.unpack_tuple(builder, walk)
-        starts = {
-            j: read(builder, locate(builder, self.kinds[5][0], table, [segment, I64(j)])[0], I64) for j in vectors
-        }
-        return lambda j, step: builder.add(starts[j], builder.add(offset, builder.mul(step, stride)))
+        starts = {j: read(builder, locate(builder, table_type, table, [segment, I64(j)])[0], I64) for j in vectors}
+        return lambda step: {j: builder.add(starts[j], builder.add(offset, builder.mul(step, stride))) for j in vectors}
 
-    def _step(self, sums: dict[tuple[int, int], Any], words: dict[int, Any], factors: dict[int, Any]) -> None:
-        """Emit `sums[i, j] += factors[i] . words[j]`, where `factors` are addresses. Only this differs by CPU."""
-        builder = self.builder
-        if self.kinds[2].element == BFLOAT16:
+    def _step(self, sums: dict[tuple[int, int], Any], vectors: dict[int, Any], factors: dict[int, Any]) -> None:
+        """Emit `sums[i, j] += factors[i] . vectors[j]`, where both are addresses. Only this differs by CPU."""
+        builder, element = self.builder, self.types.like.element
+        if self.types.left.element == BFLOAT16:
+            pairs = {j: _read_pairs(builder, address, element) for j, address in vectors.items()}
             for i, address in factors.items():
-                pair = builder.bitcast(broadcast(builder, read(builder, address, I32)), _PAIRS)
-                for j, word in words.items():
-                    operands = builder.load(sums[i, j]), pair, builder.bitcast(word, _PAIRS)
+                factor = builder.bitcast(broadcast(builder, read(builder, address, I32)), _PAIRS)
+                for j, pair in pairs.items():
                     builder.store(
-                        call_llvm(builder, "llvm.x86.avx512bf16.dpbf16ps.512", IR_FLOATS, *operands), sums[i, j]
+                        call_llvm(builder, _DOT, IR_FLOATS, builder.load(sums[i, j]), factor, pair), sums[i, j]
                     )
             return
-        halves = [words]
-        if self.kinds[4].element == BFLOAT16:
-            halves = [
-                {j: builder.shl(word, IR_WORDS(16)) for j, word in words.items()},
-                {j: builder.and_(word, IR_WORDS(-0x10000)) for j, word in words.items()},
-            ]
-        for index, half in enumerate(halves):
+        for part in range(_rows_in_word(element)):
+            floats = {j: _read_floats(builder, address, element, part) for j, address in vectors.items()}
             for i, address in factors.items():
-                factor = broadcast(builder, read(builder, builder.add(address, I64(4 * index)), F32))
-                for j, bits in half.items():
-                    operands = factor, builder.bitcast(bits, IR_FLOATS), builder.load(sums[i, j])
-                    builder.store(call_llvm(builder, "llvm.fmuladd.v16f32", IR_FLOATS, *operands), sums[i, j])
+                factor = broadcast(builder, read(builder, builder.add(address, I64(4 * part)), F32))
+                for j, row in floats.items():
+                    builder.store(
+                        call_llvm(builder, _FMA, IR_FLOATS, factor, row, builder.load(sums[i, j])), sums[i, j]
+                    )
+
+
+def _rows_in_word(element: Any) -> int:
+    return 1 if element == types.float32 else 2
+
+
+def _read_pairs(builder: Any, address: Any, element: Any) -> Any:
+    if element == BFLOAT16:
+        return builder.bitcast(read(builder, address, IR_WORDS), _PAIRS)
+    # The high half of its float32 holds any int8 exactly.
+    floats = builder.sitofp(read(builder, address, _BYTES), ir.VectorType(F32, 2 * LANES))
+    return builder.bitcast(_every_other(builder, builder.bitcast(floats, ir.VectorType(I16, 4 * LANES)), 1), _PAIRS)
+
+
+def _read_floats(builder: Any, address: Any, element: Any, part: int) -> Any:
+    """One of the rows that a vector of words holds."""
+    if element == types.int8:
+        return builder.sitofp(_every_other(builder, read(builder, address, _BYTES), part), IR_FLOATS)
+    bits = read(builder, address, IR_WORDS)
+    if element == BFLOAT16:
+        bits = builder.and_(bits, IR_WORDS(-0x10000)) if part else builder.shl(bits, IR_WORDS(16))
+    return builder.bitcast(bits, IR_FLOATS)
+
+
+def _every_other(builder: Any, vector: Any, first: int) -> Any:
+    lanes = list(range(first, vector.type.count, 2))
+    return builder.shuffle_vector(vector, vector, ir.VectorType(I32, len(lanes))(lanes))

@@ -139,17 +139,35 @@ def load(_typing: Any, view: Any, index: Any) -> Any:
     return FLOATS(view, types.int64), emit
 
 
+def _as_stored(builder: Any, view_type: Any, floats: Any) -> Any:
+    if view_type.element != BFLOAT16:
+        return floats
+    if HAS_BFLOAT16_DOT:
+        halves = call_llvm(builder, "llvm.x86.avx512bf16.cvtneps2bf16.512", ir.VectorType(BF16, LANES), floats)
+        return builder.bitcast(halves, IR_HALVES)
+    return narrow(builder, floats)
+
+
 @intrinsic
 def store(_typing: Any, view: Any, index: Any, floats: Any) -> Any:
     def emit(_context: Any, builder: Any, _signature: Any, args: Any) -> None:
-        value = args[2]
-        if view.element == BFLOAT16 and HAS_BFLOAT16_DOT:
-            value = call_llvm(builder, "llvm.x86.avx512bf16.cvtneps2bf16.512", ir.VectorType(BF16, LANES), value)
-        elif view.element == BFLOAT16:
-            value = narrow(builder, value)
-        write(builder, locate(builder, view, args[0], [args[1]])[0], value)
+        write(builder, locate(builder, view, args[0], [args[1]])[0], _as_stored(builder, view, args[2]))
 
     return types.void(view, types.int64, FLOATS), emit
+
+
+@intrinsic
+def store_below(_typing: Any, view: Any, index: Any, floats: Any, stop: Any) -> Any:
+    """Like `store`, but it leaves `view[stop:]` alone."""
+
+    def emit(_context: Any, builder: Any, _signature: Any, args: Any) -> None:
+        value, count = _as_stored(builder, view, args[2]), builder.trunc(builder.sub(args[3], args[1]), I32)
+        place = builder.inttoptr(locate(builder, view, args[0], [args[1]])[0], value.type.as_pointer())
+        lanes = builder.icmp_signed("<", IR_WORDS(list(range(LANES))), broadcast(builder, count))
+        name = f"llvm.masked.store.v16{value.type.element.intrinsic_name}.p0"
+        call_llvm(builder, name, ir.VoidType(), value, place, I32(1), lanes)
+
+    return types.void(view, types.int64, FLOATS, types.int64), emit
 
 
 @intrinsic
@@ -219,14 +237,18 @@ def maximum(challenger: Vector, holder: Vector) -> Vector:
 
 
 @native
-def exp2(x: Vector) -> Vector:
-    """2**x for x up to 127, within a relative 3e-7. It is exactly 1 at 0, exactly 0 from -127 down, and NaN for NaN."""
+def exp2(x: Vector, is_rough: bool = False) -> Vector:
+    """2**x for x up to 127. It is exactly 1 at 0, exactly 0 from -127 down, and NaN for NaN.
+
+    The relative error is within 3e-7, or 2e-4 if rough, which is enough for a result that becomes bfloat16.
+    """
     x = maximum(splat(-127.0), x)
     # Adding 1.5 * 2**23 rounds to a whole number, and leaves it in the low bits.
     shifted = x + (12582912.0 + 127.0)
     fraction = x - (shifted - (12582912.0 + 127.0))
-    power = fma(fraction, 0.00132647273, 0.00967151277)
-    power = fma(power, fraction, 0.0555073374)
-    power = fma(power, fraction, 0.240222421)
-    power = fma(power, fraction, 0.693146978)
+    if is_rough:
+        power = fma(fma(fraction, 0.0550089314, 0.242210967), fraction, 0.693282928)
+    else:
+        power = fma(fma(fraction, 0.00132647273, 0.00967151277), fraction, 0.0555073374)
+        power = fma(fma(power, fraction, 0.240222421), fraction, 0.693146978)
     return fma(power, fraction, 1.0) * reinterpret(reinterpret(shifted) << 23)

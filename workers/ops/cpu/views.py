@@ -147,6 +147,13 @@ def itemsize(_typing: Any, view: Any) -> Any:
 
 
 @intrinsic
+def raw(_typing: Any, view: Any) -> Any:
+    """The same memory as integers of the same size, to copy it with no conversion."""
+    made = ViewType(types.Integer.from_bitwidth(8 * view.itemsize), view.ndim)
+    return made(view), lambda _context, _builder, _signature, args: args[0]
+
+
+@intrinsic
 def columns_from(_typing: Any, view: Any, column: Any) -> Any:
     """`view[:, column:]`"""
 
