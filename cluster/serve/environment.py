@@ -55,9 +55,11 @@ _TUNING = {
 
 def prepare_environment(folder: Path, host: str, port: int, reservations: ExitStack) -> None:
     """Set up this process, and so all that it starts, for a cluster whose files are in the private `folder`."""
-    fallback_port, metrics_port, router_port = (
-        reservations.enter_context(reserve_port(LOOPBACK)).getsockname()[1] for _ in range(3)
+    fallback_port, metrics_port = (
+        reservations.enter_context(reserve_port(LOOPBACK)).getsockname()[1] for _ in range(2)
     )
+    with reserve_port(LOOPBACK) as probe:  # Not held: a router would pass over it. If it is taken, it tries the next.
+        router_port = probe.getsockname()[1]
     os.environ.update(_TUNING | dict(os.environ))
     for name in ("RAY_ADDRESS", "RAY_AUTH_TOKEN_PATH", "RAY_AUTH_SKIP_METRICS"):
         os.environ.pop(name, None)
