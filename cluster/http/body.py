@@ -1,7 +1,9 @@
 """Reads a request's JSON body within the limits, and names the field at fault when it is wrong."""
 
+import asyncio
 import re
 from codecs import BOM_UTF8
+from collections.abc import Callable
 from typing import Any, TypeVar
 
 import msgspec
@@ -13,11 +15,17 @@ MAX_BODY_BYTES = 16 * 2**20
 MAX_BRACKETS = 2**19
 """Of `[` and `{` in a body. Each can cost an object, which is twenty times its size."""
 MAX_DEPTH = 64
+_MAX_INLINE_BYTES = 2**16
 
 T = TypeVar("T")
 
 
-async def read_body(request: Request) -> bytes:
+async def read_request(request: Request, parse: Callable[[bytes], T]) -> T:
+    body = await _read_body(request)
+    return parse(body) if len(body) <= _MAX_INLINE_BYTES else await asyncio.to_thread(parse, body)
+
+
+async def _read_body(request: Request) -> bytes:
     too_large = f"The request body is over the limit of {MAX_BODY_BYTES // 2**20} MiB."
     if int(request.headers.get("content-length", 0)) > MAX_BODY_BYTES:
         raise TooLargeError(too_large)
@@ -50,6 +58,10 @@ def check_depth(value: Any, param: str) -> None:
         if not (level := [child for container in containers for child in container]):
             return
     raise BadRequestError(f"`{param}` is nested more than {MAX_DEPTH} deep.", param)
+
+
+def unsupported(param: str) -> BadRequestError:
+    return BadRequestError(f"`{param}` is not supported.", param, code="unsupported_parameter")
 
 
 def _invalid_field(message: str) -> BadRequestError:

@@ -13,7 +13,7 @@ from cownose.errors import APIError, AuthenticationError, ServerError
 
 logger = logging.getLogger(__name__)
 
-_OPEN_PATH = "/health"
+OPEN_PATH = "/health"
 
 
 class Gate:
@@ -32,7 +32,7 @@ class Gate:
             await send(message)
 
         try:
-            if scope["path"] != _OPEN_PATH:
+            if scope["path"] != OPEN_PATH:
                 self._authenticate(Headers(scope=scope))
             await self._app(scope, receive, watched_send)
         except ClientDisconnect:
@@ -40,15 +40,16 @@ class Gate:
         except Exception as error:
             if has_started:
                 raise
-            await error_response(as_api_error(error, scope))(scope, receive, send)
+            await error_response(as_api_error(error, scope), scope)(scope, receive, send)
 
     def _authenticate(self, headers: Headers) -> None:
         if not (keys := self._api_keys()):
             return
-        scheme, _, given = headers.get("authorization", "").partition(" ")
-        if scheme.lower() != "bearer" or not (given := given.strip(" ")):
+        scheme, _, token = headers.get("authorization", "").partition(" ")
+        bearer = token.strip(" ") if scheme.lower() == "bearer" else ""
+        if not (given := [key.encode("latin-1") for key in (bearer, headers.get("x-api-key")) if key]):
             raise AuthenticationError("An API key is needed. Send it as `Authorization: Bearer KEY`.")
-        if not any(secrets.compare_digest(given.encode("latin-1"), key.encode()) for key in keys):
+        if not any(secrets.compare_digest(each, key.encode()) for each in given for key in keys):
             raise AuthenticationError("The API key is wrong.")
 
 

@@ -7,6 +7,7 @@ import msgspec
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
+from cluster.http.anthropic.errors import MESSAGES_PATH, messages_error
 from cownose.errors import APIError
 
 KEEP_ALIVE_SECONDS = 5.0
@@ -16,9 +17,11 @@ def json_response(content: object, status: int = 200, headers: Mapping[str, str]
     return Response(msgspec.json.encode(content), status, headers, "application/json")
 
 
-def error_response(error: APIError) -> Response:
+def error_response(error: APIError, scope: Scope) -> Response:
+    """In the envelope of the dialect that the request was made in."""
+    body = messages_error(error) if scope["path"].startswith(MESSAGES_PATH) else error.response()
     headers = {} if error.retry_after is None else {"retry-after": f"{error.retry_after:g}"}
-    return json_response(error.response(), error.status, headers)
+    return json_response(body, error.status, headers)
 
 
 class UntilDisconnect(Response):

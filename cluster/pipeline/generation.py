@@ -6,6 +6,7 @@ from typing import Self
 
 from cluster.pipeline.choice import Choice, Delta
 from cluster.routing.interface import Submission
+from cluster.text.parts import Part, joined
 from cownose.errors import APIError, BadRequestError, OverloadedError, ServerError
 from cownose.responses import CompletionTokensDetails, PromptTokensDetails, Usage
 from engine_core.messages import Failure, RequestOutput
@@ -68,16 +69,18 @@ class Generation:
         """Wait for the end, and return one delta for each whole choice."""
         wholes = [Delta(choice.index, "", [], [], [], None) for choice in self.choices]
         texts: list[list[str]] = [[] for _ in wholes]
+        parts: list[list[Part]] = [[] for _ in wholes]
         while deltas := await self.receive():
             for delta in deltas:
                 texts[delta.index].append(delta.text)
+                parts[delta.index] += delta.parts
                 whole = wholes[delta.index]
                 whole.token_ids += delta.token_ids
                 whole.logprobs += delta.logprobs
                 whole.text_offsets += delta.text_offsets
                 whole.finish_reason = delta.finish_reason
-        for whole, pieces in zip(wholes, texts, strict=True):
-            whole.text = "".join(pieces)
+        for whole in wholes:
+            whole.text, whole.parts = "".join(texts[whole.index]), joined(parts[whole.index])
         return wholes
 
     def usage(self) -> Usage:
@@ -93,13 +96,14 @@ class Generation:
             CompletionTokensDetails(
                 sum(choice.num_accepted_drafts for choice in self.choices),
                 sum(choice.num_rejected_drafts for choice in self.choices),
+                sum(choice.num_reasoning_tokens for choice in self.choices),
             ),
         )
 
     def _take(self, outputs: list[RequestOutput]) -> None:
         for output in outputs:
             choice = self._open.get(output.request_id)
-            if choice is None:  # It met a stop string earlier in this batch.
+            if choice is None:  # Its text ended it earlier in this batch.
                 continue
             if output.finish_reason == "error":
                 self._error = _error(output.failure or Failure("internal", "The engine gave no cause."))

@@ -7,6 +7,8 @@ import msgspec
 from cluster.config import GenerationDefaults
 from cluster.pipeline.grammars import requested_grammar
 from cluster.pipeline.prompts import check_token_ids
+from cluster.pipeline.thinking import model_markers
+from cluster.pipeline.tools import ToolUse, tool_grammar
 from cluster.text.tokenizer import Tokenizer
 from cownose.errors import BadRequestError
 from cownose.requests import ChatRequest, CompletionRequest, GenerationRequest
@@ -25,6 +27,7 @@ def sampling_params(
     tokenizer: Tokenizer,
     processors: ProcessorRegistry,
     info: EngineInfo,
+    tools: ToolUse | None,
 ) -> SamplingParams:
     """What all of a call's prompts share. Each still needs its seed, and its lengths clamped to the room it leaves."""
     for param in ("stop_token_ids", "allowed_token_ids", "logit_bias"):
@@ -38,6 +41,7 @@ def sampling_params(
     prompt_logprobs = request.prompt_logprobs
     if isinstance(request, CompletionRequest) and request.echo and logprobs is not None:
         prompt_logprobs = max(logprobs, prompt_logprobs or 0)
+    grammar = requested_grammar(request)
     return SamplingParams(
         max_tokens=_max_tokens(request, defaults, info),
         min_tokens=request.min_tokens or 0,
@@ -45,7 +49,7 @@ def sampling_params(
         stop_token_ids=tuple(request.stop_token_ids or ()),
         logprobs=logprobs,
         prompt_logprobs=prompt_logprobs,
-        grammar=requested_grammar(request),
+        grammar=tool_grammar(tools, grammar, tokenizer) if tools else grammar,
         allowed_token_ids=tuple(request.allowed_token_ids) if request.allowed_token_ids else None,
         bad_token_sequences=_bad_token_sequences(request, tokenizer, info),
         logit_bias=request.logit_bias or {},
@@ -94,8 +98,12 @@ def _processor_specs(
     request: GenerationRequest, processors: ProcessorRegistry, tokenizer: Tokenizer, info: EngineInfo
 ) -> tuple[dict[str, Any], ...]:
     given = {"logits_processors": msgspec.to_builtins(request.logits_processors)}
-    if request.thinking_token_budget is not None:
-        given["thinking_token_budget"] = [{"type": "thinking_budget", "budget": request.thinking_token_budget}]
+    budget, markers = request.thinking_token_budget, model_markers(tokenizer)
+    if budget is None and markers and isinstance(request, ChatRequest) and request.reasoning_effort == "none":
+        budget = 0  # Not every template has a way to turn thinking off.
+    if budget is not None:
+        ids = {"start_token_id": markers[0], "end_token_id": markers[1]} if markers else {}
+        given["thinking_token_budget"] = [{"type": "thinking_budget", "budget": budget, **ids}]
     specs: tuple[dict[str, Any], ...] = ()
     for param, unchecked in given.items():
         if not unchecked:

@@ -26,7 +26,8 @@ def check_token_ids(token_ids: Collection[int], vocab_size: int, param: str) -> 
         raise BadRequestError(message, param)
 
 
-def chat_prompt(request: ChatRequest, template: ChatTemplate | None, tokenizer: Tokenizer, info: EngineInfo) -> Prompt:
+def chat_text(request: ChatRequest, template: ChatTemplate | None) -> str:
+    """The one place where a conversation becomes a prompt."""
     if template is None:
         message = "This model has no chat template. Use /v1/completions, or serve it with --chat-template."
         raise BadRequestError(message, "messages")
@@ -34,12 +35,20 @@ def chat_prompt(request: ChatRequest, template: ChatTemplate | None, tokenizer: 
     if continues and request.add_generation_prompt:
         message = "`continue_final_message` and `add_generation_prompt` cannot both be true."
         raise BadRequestError(message, "continue_final_message")
-    text = template.render(
+    variables = request.chat_template_kwargs or {}
+    if effort := request.reasoning_effort:
+        variables = {"reasoning_effort": effort, "enable_thinking": effort != "none"} | variables
+    return template.render(
         request.messages,
-        request.chat_template_kwargs or {},
+        variables,
+        () if request.tool_choice == "none" else request.tools or (),
         add_generation_prompt=not continues and request.add_generation_prompt is not False,
         continue_final_message=continues,
     )
+
+
+def chat_prompt(request: ChatRequest, template: ChatTemplate | None, tokenizer: Tokenizer, info: EngineInfo) -> Prompt:
+    text = chat_text(request, template)
     return Prompt(_encode(text, tokenizer, info, "messages", add_special_tokens=bool(request.add_special_tokens)))
 
 

@@ -1,1 +1,1 @@
-"""Text in and out of a model: tokenizer, chat template, incremental decoding and stop strings."""
+"""Text in and out of a model: tokenizer, chat template, decoding, stop strings, reasoning and tool calls."""

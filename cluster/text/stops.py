@@ -11,7 +11,8 @@ class StopStrings:
         self._first_characters = {stop[0] for stop in stops}
         self._include_stop = include_stop
         self._held = ""
-        self.found = False
+        self.found = ""
+        """The stop string that was met."""
 
     def push(self, piece: str, *, may_stop: bool = True) -> str:
         """Return the text that is now certain. A stop string that ends in this piece counts only if `may_stop`."""
@@ -19,8 +20,8 @@ class StopStrings:
             return piece
         text = self._held + piece
         if may_stop and (match := self._first_match(text)):
-            self.found, self._held = True, ""
             start, end = match
+            self.found, self._held = text[start:end], ""
             return text[: end if self._include_stop else start]
         certain = next((start for start in range(len(text)) if self._begins_stop(text, start)), len(text))
         self._held = text[certain:]

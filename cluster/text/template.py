@@ -8,8 +8,12 @@ from jinja2 import TemplateSyntaxError
 from transformers.utils.chat_template_utils import render_jinja_template
 
 from cluster.text.tokenizer import BREAK, Tokenizer
+from cluster.text.tools.detection import native_format
+from cluster.text.tools.format import json_value
+from cluster.text.tools.history import as_plain_messages
+from cluster.text.tools.json_formats import Hermes
 from cownose.errors import BadRequestError
-from cownose.requests import ContentPart, Message
+from cownose.requests import ContentPart, EarlierCall, Message, Tool
 from engine_core.errors import StartupError
 
 # What the renderer takes as its own arguments, or gives to every template.
@@ -17,6 +21,7 @@ _RESERVED = frozenset(
     {"self", "messages", "conversations", "tools", "documents", "chat_template", "return_assistant_tokens_mask"}
     | {"add_generation_prompt", "continue_final_message", "raise_exception", "strftime_now", "namespace", "range"}
 )
+_TEXT_FIELDS = ("name", "tool_call_id")
 
 
 def content_text(content: str | list[ContentPart] | None, param: str) -> str:
@@ -79,11 +84,14 @@ class ChatTemplate:
         self._escape = _Escaper(tokenizer.control_tokens)
         # Markers such as `<think>` are part of the text that a model returns, and go back to it as they came.
         self._escape_assistant = _Escaper(tokenizer.special_tokens)
+        self._native_format = native_format(self._run)
+        self.tool_format = self._native_format or Hermes()
 
     def render(
         self,
         messages: Sequence[Message],
         variables: Mapping[str, Any],
+        tools: Sequence[Tool] = (),
         *,
         add_generation_prompt: bool = True,
         continue_final_message: bool = False,
@@ -92,16 +100,28 @@ class ChatTemplate:
         for name in variables:
             if name in _RESERVED or name in self._special_tokens:
                 raise BadRequestError(f"`chat_template_kwargs` cannot set `{name}`.", "chat_template_kwargs")
-        conversation = [self._message(message, f"messages[{index}]") for index, message in enumerate(messages)]
+        try:
+            conversation = [self._message(message, f"messages[{index}]") for index, message in enumerate(messages)]
+            offered = [self._escape(_tool(tool)) for tool in tools]
+            if self._native_format:
+                conversation = self._native_format.adapt_history(_with_result_names(conversation))
+            else:
+                conversation, offered = as_plain_messages(conversation, offered), []
+        except RecursionError:
+            raise BadRequestError("`messages` has a tool call that is nested too deep.", "messages") from None
+        return self._run(
+            conversation,
+            offered,
+            add_generation_prompt=add_generation_prompt,
+            continue_final_message=continue_final_message,
+            **self._escape(dict(variables)),
+        )
+
+    def _run(self, conversation: list[dict[str, Any]], tools: list[Any], /, **variables: Any) -> str:
         try:
             # transformers annotates the result as a string, but it is the texts and their assistant spans.
             texts = render_jinja_template(
-                [conversation],
-                chat_template=self._source,
-                add_generation_prompt=add_generation_prompt,
-                continue_final_message=continue_final_message,
-                **self._special_tokens,
-                **self._escape(dict(variables)),
+                [conversation], tools or None, chat_template=self._source, **self._special_tokens, **variables
             )[0]
         except Exception as error:  # A template is a program, and can raise anything at input that it does not expect.
             cause = str(error).replace(BREAK, "")[:300]
@@ -110,10 +130,39 @@ class ChatTemplate:
 
     def _message(self, message: Message, param: str) -> dict[str, Any]:
         role = message["role"]
-        if role == "tool" or message.get("tool_calls"):
-            raise BadRequestError(f"`{param}` is a tool call or result, and tools are not supported.", param)
         escape = self._escape_assistant if role == "assistant" else self._escape
-        fields = {key: escape(value) for key, value in message.items() if key != "content" and value}
+        fields = {key: escape(value) for key, value in message.items() if key in _TEXT_FIELDS and value}
         fields["role"] = "system" if role == "developer" and not self._knows_developer else role
         fields["content"] = escape(content_text(message.get("content"), f"{param}.content"))
+        if reasoning := message.get("reasoning") or message.get("reasoning_content"):
+            fields["reasoning"] = fields["reasoning_content"] = escape(reasoning)
+        if calls := message.get("tool_calls"):
+            fields["tool_calls"] = [self._escape(_call(call)) for call in calls]
         return fields
+
+
+def _tool(tool: Tool) -> dict[str, Any]:
+    """Templates expect a description and parameters, and `strict` is no concern of the model's."""
+    given = tool["function"]
+    parameters = given.get("parameters") or {"type": "object", "properties": {}}
+    function = {"name": given["name"], "description": given.get("description") or "", "parameters": parameters}
+    return {"type": "function", "function": function}
+
+
+def _call(call: EarlierCall) -> dict[str, Any]:
+    """Templates expect the arguments as an object. Broken ones stay text: the model may have written them so."""
+    arguments = call["function"].get("arguments") or {}
+    if isinstance(arguments, str) and isinstance(value := json_value(arguments), dict):
+        arguments = value
+    function = {"name": call["function"]["name"], "arguments": arguments}
+    return {"id": call.get("id") or "", "type": "function", "function": function}
+
+
+def _with_result_names(conversation: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    """Some templates name the tool in its result, which clients give only the call's id."""
+    names: dict[str, str] = {}
+    for message in conversation:
+        names.update((call["id"], call["function"]["name"]) for call in message.get("tool_calls", ()))
+        if message.get("tool_call_id") in names:
+            message.setdefault("name", names[message["tool_call_id"]])
+    return conversation

@@ -56,7 +56,9 @@ class Tokenizer:
         """Whether a text's first token gets a space that the text does not have."""
         self._bytes = _token_bytes(self._backend.get_vocab(), {step["type"] for step in decoders})
         self._bytes.update({token["id"]: token["content"].encode() for token in added})
+        self.added_ids: dict[str, int] = {token["content"]: token["id"] for token in added}
         self.special_ids = frozenset(token["id"] for token in added if token["special"])
+        self.size = max(self._bytes) + 1
         self.max_token_bytes = max(map(len, self._bytes.values()))
 
     def encode(self, text: str, *, add_special_tokens: bool = False) -> list[int]:

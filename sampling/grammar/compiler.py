@@ -25,6 +25,7 @@ class CompiledGrammar:
 
     def __init__(self, grammar: Grammar, tokenizer: LLTokenizer) -> None:
         self.eos_token_ids = frozenset(tokenizer.eos_tokens)
+        self.thinking = grammar.thinking
         self._grammar = grammar
         self._tokenizer = tokenizer
         self.matcher: LLMatcher | None = on_deep_stack(self._build)

@@ -5,7 +5,7 @@ import threading
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from functools import lru_cache
-from typing import Annotated, TypeVar
+from typing import Annotated, Any, TypeVar
 
 import msgspec
 from llguidance import LLMatcher, LLParserLimits, regex_to_lark
@@ -19,6 +19,9 @@ MAX_GRAMMAR_BYTES = 128 << 10
 
 LIMITS = LLParserLimits(max_grammar_size=50_000, initial_lexer_fuel=200_000, verbose_errors=False)
 """Beyond these sizes a grammar can take llguidance minutes. It also bounds the work for each token."""
+
+JSON_LAYOUT: Any = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+"""With no choice of whitespace a model cannot loop on it, and all between two values is forced."""
 
 _NAMES = {"json": "JSON schema", "regex": "regex", "choice": "list of choices", "grammar": "grammar"}
 _GBNF_RULE = re.compile(r"^[ \t]*[\w-]+[ \t]*::=", re.MULTILINE)
@@ -55,10 +58,9 @@ def translate(grammar: Grammar) -> str:
     try:
         match grammar.kind:
             case "json":
-                # With no choice of whitespace a model cannot loop on it, and all between two values is forced.
                 return LLMatcher.grammar_from_json_schema(
                     grammar.source.removeprefix("\ufeff"),
-                    defaults={"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "},
+                    defaults=JSON_LAYOUT,
                 )
             case "regex":
                 # Whoever writes \d wants 0 to 9, not the digits of every script.

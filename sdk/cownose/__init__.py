@@ -9,6 +9,7 @@ from cownose.errors import (
     ContextLengthError,
     CownoseError,
     NotFoundError,
+    OutputError,
     OverloadedError,
     ServerError,
     TooLargeError,
@@ -16,7 +17,7 @@ from cownose.errors import (
     UnavailableError,
 )
 from cownose.processors import DisallowedTokens, NoRepeatNgram, ProcessorSpec, ThinkingBudget
-from cownose.requests import ChatRequest, CompletionRequest, Message
+from cownose.requests import ChatRequest, CompletionRequest, Message, Tool
 from cownose.responses import (
     ChatChunk,
     ChatCompletion,
@@ -25,17 +26,23 @@ from cownose.responses import (
     EngineStatus,
     Model,
     ProcessorInfo,
+    TokenizerInfo,
+    ToolCall,
     Usage,
 )
+from cownose.schemas import tool
+from cownose.streams import AsyncChatStream, ChatStream
 
 __all__ = [
     "APIError",
+    "AsyncChatStream",
     "AsyncClient",
     "AuthenticationError",
     "BadRequestError",
     "ChatChunk",
     "ChatCompletion",
     "ChatRequest",
+    "ChatStream",
     "Client",
     "ClusterStatus",
     "Completion",
@@ -48,13 +55,18 @@ __all__ = [
     "Model",
     "NoRepeatNgram",
     "NotFoundError",
+    "OutputError",
     "OverloadedError",
     "ProcessorInfo",
     "ProcessorSpec",
     "ServerError",
     "ThinkingBudget",
+    "TokenizerInfo",
     "TooLargeError",
+    "Tool",
+    "ToolCall",
     "TransportError",
     "UnavailableError",
     "Usage",
+    "tool",
 ]

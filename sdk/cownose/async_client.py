@@ -1,16 +1,17 @@
 """The asyncio client. It only moves bytes; `calls` has the logic."""
 
 import asyncio
-from collections.abc import AsyncGenerator, AsyncIterator
+from collections.abc import AsyncGenerator, AsyncIterator, Sequence
 from contextlib import AbstractAsyncContextManager, aclosing, asynccontextmanager
 from typing import Any, Self, TypeVar
 
 import httpx
 
-from cownose import calls
+from cownose import calls, schemas
 from cownose.calls import Attempts, Call, EventReader, takes_fields_of
-from cownose.requests import ChatRequest, CompletionRequest
-from cownose.responses import ChatChunk, ChatCompletion, ClusterStatus, Completion, Model, ProcessorInfo
+from cownose.requests import ChatRequest, CompletionRequest, Message, TokenizeRequest
+from cownose.responses import ChatCompletion, ClusterStatus, Completion, Model, ProcessorInfo, TokenizerInfo
+from cownose.streams import AsyncChatStream
 
 T = TypeVar("T")
 
@@ -38,8 +39,12 @@ class AsyncClient:
         return await self._fetch(calls.chat(request))
 
     @takes_fields_of(ChatRequest)
-    def stream_chat(self, request: ChatRequest) -> AbstractAsyncContextManager[AsyncIterator[ChatChunk]]:
-        return self._stream(calls.stream_chat(request))
+    def stream_chat(self, request: ChatRequest) -> AbstractAsyncContextManager[AsyncChatStream]:
+        return self._chat_stream(request)
+
+    async def parse(self, type_: type[T], messages: Sequence[Message], **fields: Any) -> T:
+        completion = await self.chat(messages, response_format=schemas.response_format(type_), **fields)
+        return schemas.parse_answer(completion, type_)
 
     @takes_fields_of(CompletionRequest)
     async def complete(self, request: CompletionRequest) -> Completion:
@@ -48,6 +53,16 @@ class AsyncClient:
     @takes_fields_of(CompletionRequest)
     def stream_completion(self, request: CompletionRequest) -> AbstractAsyncContextManager[AsyncIterator[Completion]]:
         return self._stream(calls.complete(request, stream=True))
+
+    @takes_fields_of(TokenizeRequest)
+    async def tokenize(self, request: TokenizeRequest) -> list[int]:
+        return (await self._fetch(calls.tokenize(request))).tokens
+
+    async def detokenize(self, tokens: Sequence[int], *, model: str | None = None) -> str:
+        return (await self._fetch(calls.detokenize(tokens, model))).prompt
+
+    async def tokenizer_info(self, *, model: str | None = None) -> TokenizerInfo:
+        return await self._fetch(calls.tokenizer_info(model))
 
     async def models(self) -> list[Model]:
         return (await self._fetch(calls.MODELS)).data
@@ -78,6 +93,11 @@ class AsyncClient:
         response = await self._send(call, attempts, stream=True)
         async with aclosing(response), aclosing(self._events(call, response, attempts)) as events:
             yield events
+
+    @asynccontextmanager
+    async def _chat_stream(self, request: ChatRequest) -> AsyncIterator[AsyncChatStream]:
+        async with self._stream(calls.stream_chat(request)) as chunks:
+            yield AsyncChatStream(chunks, shows_usage=calls.asks_for_usage(request))
 
     async def _events(self, call: Call[T], response: httpx.Response, attempts: Attempts) -> AsyncGenerator[T]:
         while True:

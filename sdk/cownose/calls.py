@@ -2,26 +2,30 @@
 
 import math
 import random
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, Concatenate, Generic, ParamSpec, TypeVar
+from urllib.parse import urlencode
 
 import httpx
 import msgspec
 
 from cownose import errors
-from cownose.requests import ChatRequest, CompletionRequest
+from cownose.requests import ChatRequest, CompletionRequest, DetokenizeRequest, StreamOptions, TokenizeRequest
 from cownose.responses import (
     ChatChunk,
     ChatCompletion,
     ClusterStatus,
     Completion,
+    Detokenization,
     ErrorDetail,
     ErrorResponse,
     Listing,
     Model,
     ProcessorInfo,
+    Tokenization,
+    TokenizerInfo,
 )
 
 P = ParamSpec("P")
@@ -99,7 +103,26 @@ def chat(request: ChatRequest) -> Call[ChatCompletion]:
 
 
 def stream_chat(request: ChatRequest) -> Call[ChatChunk]:
+    """It always asks for usage, which the final completion needs."""
+    options: StreamOptions = {**(request.stream_options or {}), "include_usage": True}
+    request = msgspec.structs.replace(request, stream_options=options)
     return Call("/v1/chat/completions", ChatChunk, _body(request, stream=True))
+
+
+def asks_for_usage(request: ChatRequest) -> bool:
+    return bool(request.stream_options and request.stream_options.get("include_usage"))
+
+
+def tokenize(request: TokenizeRequest) -> Call[Tokenization]:
+    return Call("/tokenize", Tokenization, msgspec.json.encode(request))
+
+
+def detokenize(tokens: Sequence[int], model: str | None) -> Call[Detokenization]:
+    return Call("/detokenize", Detokenization, msgspec.json.encode(DetokenizeRequest(tokens, model)))
+
+
+def tokenizer_info(model: str | None) -> Call[TokenizerInfo]:
+    return Call(f"/tokenizer_info?{urlencode({'model': model or ''})}", TokenizerInfo)
 
 
 def complete(request: CompletionRequest, *, stream: bool) -> Call[Completion]:

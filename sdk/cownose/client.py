@@ -1,16 +1,17 @@
 """The blocking client. It only moves bytes; `calls` has the logic."""
 
 import time
-from collections.abc import Generator, Iterator
+from collections.abc import Generator, Iterator, Sequence
 from contextlib import AbstractContextManager, closing, contextmanager
 from typing import Any, Self, TypeVar
 
 import httpx
 
-from cownose import calls
+from cownose import calls, schemas
 from cownose.calls import Attempts, Call, EventReader, takes_fields_of
-from cownose.requests import ChatRequest, CompletionRequest
-from cownose.responses import ChatChunk, ChatCompletion, ClusterStatus, Completion, Model, ProcessorInfo
+from cownose.requests import ChatRequest, CompletionRequest, Message, TokenizeRequest
+from cownose.responses import ChatCompletion, ClusterStatus, Completion, Model, ProcessorInfo, TokenizerInfo
+from cownose.streams import ChatStream
 
 T = TypeVar("T")
 
@@ -39,9 +40,14 @@ class Client:
         return self._fetch(calls.chat(request))
 
     @takes_fields_of(ChatRequest)
-    def stream_chat(self, request: ChatRequest) -> AbstractContextManager[Iterator[ChatChunk]]:
+    def stream_chat(self, request: ChatRequest) -> AbstractContextManager[ChatStream]:
         """Like `chat`, as a context manager that gives the events. Leaving it aborts the request."""
-        return self._stream(calls.stream_chat(request))
+        return self._chat_stream(request)
+
+    def parse(self, type_: type[T], messages: Sequence[Message], **fields: Any) -> T:
+        """Like `chat`, with the answer held to a msgspec or pydantic type, and returned as one."""
+        completion = self.chat(messages, response_format=schemas.response_format(type_), **fields)
+        return schemas.parse_answer(completion, type_)
 
     @takes_fields_of(CompletionRequest)
     def complete(self, request: CompletionRequest) -> Completion:
@@ -52,6 +58,17 @@ class Client:
     def stream_completion(self, request: CompletionRequest) -> AbstractContextManager[Iterator[Completion]]:
         """Like `complete`, as a context manager that gives the events. Leaving it aborts the request."""
         return self._stream(calls.complete(request, stream=True))
+
+    @takes_fields_of(TokenizeRequest)
+    def tokenize(self, request: TokenizeRequest) -> list[int]:
+        """The token ids of `prompt`, or of `messages`. Takes the fields of `TokenizeRequest`."""
+        return (self._fetch(calls.tokenize(request))).tokens
+
+    def detokenize(self, tokens: Sequence[int], *, model: str | None = None) -> str:
+        return (self._fetch(calls.detokenize(tokens, model))).prompt
+
+    def tokenizer_info(self, *, model: str | None = None) -> TokenizerInfo:
+        return self._fetch(calls.tokenizer_info(model))
 
     def models(self) -> list[Model]:
         return self._fetch(calls.MODELS).data
@@ -82,6 +99,11 @@ class Client:
         response = self._send(call, attempts, stream=True)
         with closing(response), closing(self._events(call, response, attempts)) as events:
             yield events
+
+    @contextmanager
+    def _chat_stream(self, request: ChatRequest) -> Iterator[ChatStream]:
+        with self._stream(calls.stream_chat(request)) as chunks:
+            yield ChatStream(chunks, shows_usage=calls.asks_for_usage(request))
 
     def _events(self, call: Call[T], response: httpx.Response, attempts: Attempts) -> Generator[T]:
         while True:

@@ -2,6 +2,7 @@
 
 CownoseError
 ├── TransportError              no answer, or one that was cut short
+├── OutputError                 the answer is not of the type that was asked for
 └── APIError                    the server answered with an error
     ├── BadRequestError         400
     │   ├── ContextLengthError  400, the prompt leaves no room for output
@@ -13,7 +14,7 @@ CownoseError
         └── UnavailableError    503
 """
 
-from cownose.responses import ErrorDetail, ErrorResponse
+from cownose.responses import ChatCompletion, ErrorDetail, ErrorResponse
 
 
 class CownoseError(Exception):
@@ -22,6 +23,14 @@ class CownoseError(Exception):
 
 class TransportError(CownoseError):
     """The server could not be reached, or its answer was cut short or made no sense."""
+
+
+class OutputError(CownoseError):
+    """The answer was cut off, or is not of the type that was asked for. `completion` has it."""
+
+    def __init__(self, message: str, completion: ChatCompletion) -> None:
+        super().__init__(message)
+        self.completion = completion
 
 
 class APIError(CownoseError):

@@ -26,7 +26,16 @@ else:
     # A spec is encoded as an object, and the server reads it as one, since operators add types of their own.
     Processor = dict[str, Any]
 
+TOOL_NAME = r"[\w.:/-]{1,128}"
+MAX_TOOLS = 1024
+MAX_MESSAGES = 16384
+
 Phrase = Annotated[str, Meta(max_length=1024)]
+Stops = Annotated[Sequence[Phrase], Meta(max_length=64)]
+ToolName = Annotated[str, Meta(pattern=f"^{TOOL_NAME}$(?!\\n)")]
+Priority = Annotated[float, Meta(ge=-1.7976931348623157e308, le=1.7976931348623157e308)]
+ServiceTier = Literal["auto", "default", "standard_only", "scale", "flex", "priority"]
+ReasoningEffort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 
 
 class ContentPart(TypedDict, total=False):
@@ -35,13 +44,48 @@ class ContentPart(TypedDict, total=False):
     refusal: str | None
 
 
+class Function(TypedDict, total=False):
+    name: Required[ToolName]
+    description: str | None
+    parameters: dict[str, Any] | None
+    strict: bool | None
+
+
+class Tool(TypedDict, total=False):
+    """A function that the model may call. With `strict`, its arguments always fit the JSON schema `parameters`."""
+
+    type: Literal["function"] | None
+    function: Required[Function]
+
+
+class FunctionName(TypedDict):
+    name: ToolName
+
+
+class NamedToolChoice(TypedDict, total=False):
+    type: Literal["function"] | None
+    function: Required[FunctionName]
+
+
+class CalledFunction(TypedDict, total=False):
+    name: Required[str]
+    arguments: str | dict[str, Any] | None
+
+
+class EarlierCall(TypedDict, total=False):
+    id: str | None
+    type: Literal["function"] | None
+    function: Required[CalledFunction]
+
+
 class Message(TypedDict, total=False):
     role: Required[Literal["system", "developer", "user", "assistant", "tool"]]
     content: str | list[ContentPart] | None
     name: str | None
     reasoning: str | None
     reasoning_content: str | None
-    tool_calls: list[dict[str, Any]] | None
+    tool_calls: list[EarlierCall] | None
+    tool_call_id: str | None
 
 
 class JsonSchema(TypedDict, total=False):
@@ -77,6 +121,10 @@ class StreamOptions(TypedDict, total=False):
     continuous_usage_stats: bool | None
 
 
+Messages = Annotated[Sequence[Message], Meta(min_length=1, max_length=MAX_MESSAGES)]
+Tools = Annotated[Sequence[Tool], Meta(max_length=MAX_TOOLS)]
+
+
 class GenerationRequest(Struct, kw_only=True, omit_defaults=True):
     """The fields that chat and text completions share."""
 
@@ -84,14 +132,15 @@ class GenerationRequest(Struct, kw_only=True, omit_defaults=True):
     stream: bool | None = None
     stream_options: StreamOptions | None = None
     n: Annotated[int, Meta(ge=1, le=128)] | None = None
-    priority: Annotated[float, Meta(ge=-1.7976931348623157e308, le=1.7976931348623157e308)] | None = None
+    priority: Priority | None = None
+    service_tier: ServiceTier | None = None
     cache_salt: Phrase | None = None
     prediction: Prediction | None = None
 
     max_tokens: TokenCount | None = None
     max_completion_tokens: TokenCount | None = None
     min_tokens: TokenCount | None = None
-    stop: Phrase | Annotated[Sequence[Phrase], Meta(max_length=64)] | None = None
+    stop: Phrase | Stops | None = None
     stop_token_ids: Annotated[Sequence[TokenId], Meta(max_length=1024)] | None = None
     ignore_eos: bool | None = None
 
@@ -120,12 +169,16 @@ class GenerationRequest(Struct, kw_only=True, omit_defaults=True):
 
 
 class _Messages(GenerationRequest):
-    messages: Annotated[Sequence[Message], Meta(min_length=1, max_length=16384)]
+    messages: Messages
 
 
 class ChatRequest(_Messages, kw_only=True):
     """The body of `POST /v1/chat/completions`."""
 
+    tools: Tools | None = None
+    tool_choice: Literal["auto", "none", "required"] | NamedToolChoice | None = None
+    parallel_tool_calls: bool | None = None
+    reasoning_effort: ReasoningEffort | None = None
     logprobs: bool | None = None
     top_logprobs: LogprobCount | None = None
     chat_template_kwargs: dict[str, Any] | None = None
@@ -142,3 +195,24 @@ class CompletionRequest(_Prompt, kw_only=True):
 
     logprobs: LogprobCount | None = None
     echo: bool | None = None
+
+
+class TokenizeRequest(Struct, omit_defaults=True):
+    """The body of `POST /tokenize`. Give `prompt`, or `messages` with the fields that shape a chat's prompt."""
+
+    prompt: str | None = None
+    messages: Messages | None = None
+    model: Phrase | None = None
+    tools: Tools | None = None
+    chat_template_kwargs: dict[str, Any] | None = None
+    add_generation_prompt: bool | None = None
+    continue_final_message: bool | None = None
+    add_special_tokens: bool | None = None
+    return_token_strs: bool | None = None
+
+
+class DetokenizeRequest(Struct, omit_defaults=True):
+    """The body of `POST /detokenize`."""
+
+    tokens: Annotated[Sequence[TokenId], Meta(max_length=2**20)]
+    model: Phrase | None = None

@@ -2,9 +2,11 @@
 
 from typing import Any, Generic, Literal, TypeVar
 
-from msgspec import Struct
+from msgspec import Struct, json, to_builtins
 
-FinishReason = Literal["stop", "length", "abort"]
+from cownose.requests import Message
+
+FinishReason = Literal["stop", "length", "tool_calls", "abort"]
 Item = TypeVar("Item")
 
 
@@ -15,6 +17,7 @@ class PromptTokensDetails(Struct):
 class CompletionTokensDetails(Struct):
     accepted_prediction_tokens: int
     rejected_prediction_tokens: int
+    reasoning_tokens: int = 0
 
 
 class Usage(Struct):
@@ -59,9 +62,34 @@ PromptLogprobs = list[dict[int, RankedLogprob] | None]
 """For each prompt token but the first, that token and its alternatives, by token id."""
 
 
-class AssistantMessage(Struct):
+class FunctionCall(Struct):
+    name: str
+    arguments: str
+    """JSON text."""
+
+    @property
+    def kwargs(self) -> dict[str, Any]:
+        """The arguments, decoded. Only a strict tool's are sure to be valid."""
+        return json.decode(self.arguments, type=dict[str, Any])
+
+
+class ToolCall(Struct, tag_field="type", tag="function"):
+    id: str
+    function: FunctionCall
+
+    def result(self, content: str) -> Message:
+        """The message that answers this call."""
+        return {"role": "tool", "tool_call_id": self.id, "content": content}
+
+
+class AssistantMessage(Struct, omit_defaults=True):
+    """`reasoning` and `reasoning_content` are the same text, since clients know it by one name or the other."""
+
     role: Literal["assistant"]
-    content: str
+    content: str | None
+    tool_calls: list[ToolCall] | None = None
+    reasoning: str | None = None
+    reasoning_content: str | None = None
 
 
 class ChatChoice(Struct, omit_defaults=True):
@@ -84,12 +112,43 @@ class ChatCompletion(Struct, omit_defaults=True, tag_field="object", tag="chat.c
     @property
     def text(self) -> str:
         """The first choice's text."""
-        return self.choices[0].message.content
+        return self.choices[0].message.content or ""
+
+    @property
+    def reasoning(self) -> str:
+        return self.choices[0].message.reasoning or ""
+
+    @property
+    def tool_calls(self) -> list[ToolCall]:
+        return self.choices[0].message.tool_calls or []
+
+    @property
+    def message(self) -> Message:
+        """The first choice, to be added to the conversation."""
+        message: Message = to_builtins(self.choices[0].message)
+        return message
+
+
+class FunctionDelta(Struct, omit_defaults=True):
+    arguments: str
+    name: str | None = None
+
+
+class ToolCallDelta(Struct, omit_defaults=True):
+    """A piece of a call. Only its first has `id`, `type` and the function's name."""
+
+    index: int
+    function: FunctionDelta
+    id: str | None = None
+    type: Literal["function"] | None = None
 
 
 class ChatDelta(Struct, omit_defaults=True):
     role: Literal["assistant"] | None = None
     content: str | None = None
+    tool_calls: list[ToolCallDelta] | None = None
+    reasoning: str | None = None
+    reasoning_content: str | None = None
 
 
 class ChatChunkChoice(Struct, omit_defaults=True):
@@ -116,6 +175,14 @@ class ChatChunk(Struct, omit_defaults=True, tag_field="object", tag="chat.comple
         """The text that this event adds to its choice."""
         return (self.choices[0].delta.content or "") if self.choices else ""
 
+    @property
+    def reasoning(self) -> str:
+        return (self.choices[0].delta.reasoning or "") if self.choices else ""
+
+    @property
+    def tool_calls(self) -> list[ToolCallDelta]:
+        return (self.choices[0].delta.tool_calls or []) if self.choices else []
+
 
 class CompletionChoice(Struct, omit_defaults=True):
     index: int
@@ -140,6 +207,25 @@ class Completion(Struct, omit_defaults=True, tag_field="object", tag="text_compl
     def text(self) -> str:
         """The first choice's text; in a stream, the text that this event adds to its choice."""
         return self.choices[0].text if self.choices else ""
+
+
+class Tokenization(Struct):
+    count: int
+    max_model_len: int | None
+    tokens: list[int]
+    token_strs: list[str] | None
+
+
+class Detokenization(Struct):
+    prompt: str
+
+
+class TokenizerInfo(Struct):
+    bos_token: str | None
+    eos_token: str | None
+    pad_token: str | None
+    unk_token: str | None
+    chat_template: str | None
 
 
 class Model(Struct, tag_field="object", tag="model"):

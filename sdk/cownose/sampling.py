@@ -18,11 +18,23 @@ LogitBias = Annotated[float, Meta(ge=-100, le=100)]
 LogprobCount = Annotated[int, Meta(ge=0, le=MAX_LOGPROBS)]
 
 
+class Thinking(Struct, frozen=True):
+    """Thinking that an output may begin with. `is_open` says that the prompt has begun it."""
+
+    start_token_id: TokenId
+    end_token_id: TokenId
+    is_open: bool
+    gap_token_id: TokenId | None = None
+    """The blank line that a model puts between its thinking and its answer."""
+
+
 class Grammar(Struct, frozen=True):
     """What the output must match. `source` is JSON text for a schema or a list of choices, else the text itself."""
 
     kind: Literal["json", "regex", "choice", "grammar"]
     source: str
+    thinking: Thinking | None = None
+    """The grammar starts after it."""
 
 
 class SamplingParams(Struct, frozen=True, kw_only=True, omit_defaults=True):

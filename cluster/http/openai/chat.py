@@ -13,6 +13,10 @@ from cownose.responses import (
     ChatCompletion,
     ChatDelta,
     ChatLogprobs,
+    FunctionCall,
+    FunctionDelta,
+    ToolCall,
+    ToolCallDelta,
 )
 
 
@@ -23,12 +27,13 @@ class ChatWriter:
         self._generation = generation
         self._head = (f"chatcmpl-{generation.id}", generation.created, model.config.name)
         self._started: set[int] = set()
+        self._num_calls = [0] * len(generation.choices)
 
     def whole(self, deltas: list[Delta]) -> ChatCompletion:
         choices = [
             ChatChoice(
                 delta.index,
-                AssistantMessage("assistant", delta.text),
+                _message(delta),
                 delta.finish_reason,
                 self._logprobs(delta),
                 delta.token_ids if self._request.return_token_ids else None,
@@ -42,9 +47,9 @@ class ChatWriter:
     def chunk(self, delta: Delta) -> ChatChunk | None:
         logprobs = self._logprobs(delta)
         token_ids = delta.token_ids if self._request.return_token_ids else None
-        if not (delta.text or delta.finish_reason or logprobs or token_ids):
+        if not (delta.text or delta.parts or delta.finish_reason or logprobs or token_ids):
             return None
-        change = ChatDelta(None, delta.text)
+        change = self._change(delta) if delta.parts else ChatDelta(None, delta.text)
         chunk = ChatChunk(*self._head, [ChatChunkChoice(delta.index, change, delta.finish_reason, logprobs, token_ids)])
         if delta.index not in self._started:
             if not self._started:
@@ -56,6 +61,18 @@ class ChatWriter:
     def usage_chunk(self) -> ChatChunk:
         return ChatChunk(*self._head, [], self._generation.usage())
 
+    def _change(self, delta: Delta) -> ChatDelta:
+        calls = []
+        for part in delta.parts:
+            if part.name:
+                function = FunctionDelta(part.text, part.name)
+                calls.append(ToolCallDelta(self._num_calls[delta.index], function, part.call_id, "function"))
+                self._num_calls[delta.index] += 1
+            elif part.kind == "call":
+                calls.append(ToolCallDelta(self._num_calls[delta.index] - 1, FunctionDelta(part.text)))
+        reasoning = _reasoning(delta)
+        return ChatDelta(None, delta.text or None, calls or None, reasoning, reasoning)
+
     def _logprobs(self, delta: Delta) -> ChatLogprobs | None:
         if not self._request.logprobs:
             return None
@@ -65,3 +82,13 @@ class ChatWriter:
         choice = self._generation.choices[index]
         response.prompt_token_ids = choice.prompt.token_ids if self._request.return_token_ids else None
         response.prompt_logprobs = prompt_logprobs(choice, self._request.prompt_logprobs, self._tokenizer)
+
+
+def _message(whole: Delta) -> AssistantMessage:
+    calls = [ToolCall(part.call_id, FunctionCall(part.name, part.text)) for part in whole.parts if part.name]
+    reasoning = _reasoning(whole)
+    return AssistantMessage("assistant", whole.text or (None if calls else ""), calls or None, reasoning, reasoning)
+
+
+def _reasoning(delta: Delta) -> str | None:
+    return "".join([part.text for part in delta.parts if part.kind == "reasoning"]) or None

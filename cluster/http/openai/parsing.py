@@ -4,11 +4,10 @@ from typing import Any, TypeVar
 
 import msgspec
 
-from cluster.http.body import check_depth, decode
-from cownose.errors import BadRequestError
-from cownose.requests import GenerationRequest
+from cluster.http.body import check_depth, decode, unsupported
+from cownose.requests import GenerationRequest, TokenizeRequest
 
-R = TypeVar("R", bound=GenerationRequest)
+R = TypeVar("R", bound=GenerationRequest | TokenizeRequest)
 
 # Each field, with the values besides null and empty ones at which it changes nothing. A field that one route has, such
 # as `echo`, is refused on the others.
@@ -32,7 +31,7 @@ _UNSUPPORTED_IN_STRUCTURED_OUTPUTS = (
     "disable_any_whitespace",
     "disable_additional_properties",
 )
-_FREE_FORM = ("response_format", "structured_outputs", "logits_processors", "chat_template_kwargs")
+_FREE_FORM = ("response_format", "structured_outputs", "logits_processors", "chat_template_kwargs", "tools")
 
 _Others = msgspec.defstruct(
     "_Others", [(name, Any, None) for name in (*_UNSUPPORTED, "web_search_options", "structured_outputs")]
@@ -44,17 +43,13 @@ def parse_request(body: bytes, type_: type[R]) -> R:
     others: Any = decode(body, _Others)
     for name, harmless in _UNSUPPORTED.items():
         if (value := getattr(others, name)) and value not in harmless and not hasattr(request, name):
-            raise _unsupported(name)
+            raise unsupported(name)
     if others.web_search_options is not None:  # Even an empty one asks for a search.
-        raise _unsupported("web_search_options")
+        raise unsupported("web_search_options")
     for name in _UNSUPPORTED_IN_STRUCTURED_OUTPUTS:
-        if (others.structured_outputs or {}).get(name):
-            raise _unsupported(f"structured_outputs.{name}")
+        if isinstance(others.structured_outputs, dict) and others.structured_outputs.get(name):
+            raise unsupported(f"structured_outputs.{name}")
     for name in _FREE_FORM:
         if value := getattr(request, name, None):
             check_depth(value, name)
     return request
-
-
-def _unsupported(param: str) -> BadRequestError:
-    return BadRequestError(f"`{param}` is not supported.", param, code="unsupported_parameter")

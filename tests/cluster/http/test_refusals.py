@@ -18,6 +18,10 @@ def nested(depth):
     return {"a": nested(depth - 1)} if depth else 1
 
 
+def tool(**fields):
+    return {"function": {"name": "f", **fields}}
+
+
 def error_of(response, status):
     assert response.status_code == status, response.text
     assert response.headers["x-request-id"]
@@ -34,9 +38,18 @@ def error_of(response, status):
         (CHAT, {"messages": [{"role": "user", "content": 3}]}, "messages[0].content"),
         (CHAT, {"messages": [{"role": "user", "content": [IMAGE]}]}, "messages[0].content"),
         (CHAT, {"messages": [{"role": "user", "content": [{"type": "text"}]}]}, "messages[0].content"),
-        (CHAT, {"messages": [{"role": "tool", "content": "4"}]}, "messages[0]"),
-        (CHAT, {"messages": [{"role": "assistant", "tool_calls": [{"id": "a"}]}]}, "messages[0]"),
-        (CHAT, {"tools": [{"type": "function"}]}, "tools"),
+        (CHAT, {"messages": [{"role": "assistant", "tool_calls": [{"id": "a"}]}]}, "messages[0].tool_calls[0]"),
+        (CHAT, {"tools": [{"type": "function"}]}, "tools[0]"),
+        (CHAT, {"tools": [tool(name="a b")]}, "tools[0].function.name"),
+        (CHAT, {"tools": [tool(name="a\n")]}, "tools[0].function.name"),
+        (CHAT, {"tools": [tool(), tool()]}, "tools"),
+        (CHAT, {"tools": [tool(name=f"f{index}") for index in range(1025)]}, "tools"),
+        (CHAT, {"tools": [tool(parameters=nested(65))]}, "tools"),
+        (CHAT, {"tools": [tool(strict=True, parameters={"propertyNames": {"maxLength": 1}})]}, "tools"),
+        (CHAT, {"tools": [tool()], "tool_choice": {"function": {"name": "g"}}}, "tool_choice"),
+        (CHAT, {"tools": [tool()], "structured_outputs": {"regex": "a"}}, "structured_outputs"),
+        (CHAT, {"service_tier": "gold"}, "service_tier"),
+        (TEXT, {"tools": [tool()]}, "tools"),
         (CHAT, {"tool_choice": "required"}, "tool_choice"),
         (CHAT, {"web_search_options": {}}, "web_search_options"),
         (CHAT, {"modalities": ["text", "audio"]}, "modalities"),

@@ -1,0 +1,112 @@
+"""Translates a Messages request into a chat request."""
+
+from typing import Any, Literal
+
+from cluster.http.anthropic.types import InputBlock, MessagesRequest, MessagesTool, MessagesToolChoice, Turn
+from cluster.http.body import check_depth, decode
+from cluster.text.template import content_text
+from cownose.errors import BadRequestError
+from cownose.requests import ChatRequest, ContentPart, EarlierCall, Message, NamedToolChoice, Tool
+
+_BILLING_HEADER = "x-anthropic-billing-header"
+
+
+def parse_messages(body: bytes) -> ChatRequest:
+    request = decode(body, MessagesRequest)
+    messages = _system(request.system)
+    for index, turn in enumerate(request.messages):
+        messages += _messages(turn, f"messages[{index}].content")
+    last, thinking = messages[-1], request.thinking
+    chat = ChatRequest(
+        messages,
+        model=request.model,
+        stream=request.stream,
+        max_tokens=request.max_tokens,
+        stop=request.stop_sequences,
+        temperature=request.temperature,
+        top_k=request.top_k,
+        top_p=request.top_p,
+        seed=request.seed,
+        priority=request.priority,
+        service_tier=request.service_tier,
+        cache_salt=request.cache_salt,
+        tools=[_tool(tool) for tool in request.tools or ()],
+        continue_final_message=last["role"] == "assistant" and bool(last["content"]) and not last.get("tool_calls"),
+    )
+    if request.tool_choice:
+        chat.tool_choice = _tool_choice(request.tool_choice)
+        chat.parallel_tool_calls = not request.tool_choice.disable_parallel_tool_use
+    if thinking and thinking.type == "disabled":
+        chat.reasoning_effort = "none"
+    elif thinking:
+        chat.chat_template_kwargs, chat.thinking_token_budget = {"enable_thinking": True}, thinking.budget_tokens
+    if format_ := (request.output_config and request.output_config.format) or request.output_format:
+        check_depth(format_.schema, "output_config.format")
+        chat.response_format = {"type": "json_schema", "json_schema": {"schema": format_.schema}}
+    check_depth(chat.tools, "tools")
+    return chat
+
+
+def _system(system: str | list[ContentPart] | None) -> list[Message]:
+    if isinstance(system, list):
+        # Claude Code's first block differs in each request, so nothing after it would ever be found in the cache.
+        system = [part for part in system if not (part.get("text") or "").startswith(_BILLING_HEADER)]
+    text = content_text(system, "system")
+    return [{"role": "system", "content": text}] if text else []
+
+
+def _messages(turn: Turn, param: str) -> list[Message]:
+    """A turn's tool results, each a message, and then the rest of it."""
+    if isinstance(turn.content, str):
+        return [{"role": turn.role, "content": turn.content}]
+    results: list[Message] = []
+    calls: list[EarlierCall] = []
+    texts, thoughts = [], []
+    for block in turn.content:
+        match block["type"]:
+            case "text":
+                texts.append(_field(block, "text", param))
+            case "thinking":
+                thoughts.append(_field(block, "thinking", param))
+            case "tool_use":
+                name, arguments = _field(block, "name", param), block.get("input")
+                calls.append({"id": block.get("id"), "function": {"name": name, "arguments": arguments}})
+            case "tool_result":
+                text = ("Error: " if block.get("is_error") else "") + content_text(block.get("content"), param)
+                results.append({"role": "tool", "tool_call_id": block.get("tool_use_id"), "content": text})
+            case "redacted_thinking":
+                pass
+            case other:
+                raise BadRequestError(f"`{param}` has a block of type {other[:40]!r}, which is not supported.", param)
+    rest: Message = {
+        "role": turn.role,
+        "content": "\n".join(texts),
+        "reasoning": "\n".join(thoughts),
+        "tool_calls": calls,
+    }
+    return [*results, rest] if texts or calls or not results else results
+
+
+def _field(block: InputBlock, name: str, param: str) -> Any:
+    if (value := block.get(name)) is None:
+        raise BadRequestError(f"`{param}` has a {block['type']} block with no `{name}`.", param)
+    return value
+
+
+def _tool(tool: MessagesTool) -> Tool:
+    return {
+        "function": {
+            "name": tool.name,
+            "description": tool.description,
+            "parameters": tool.input_schema,
+            "strict": tool.strict,
+        }
+    }
+
+
+def _tool_choice(choice: MessagesToolChoice) -> Literal["auto", "none", "required"] | NamedToolChoice:
+    if choice.type != "tool":
+        return "required" if choice.type == "any" else choice.type
+    if choice.name is None:
+        raise BadRequestError("`tool_choice.name` is missing.", "tool_choice.name")
+    return {"function": {"name": choice.name}}

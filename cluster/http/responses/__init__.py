@@ -1,0 +1,1 @@
+"""The dialect of OpenAI's Responses API, without stored state."""
