@@ -20,6 +20,10 @@ class EngineConfig(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True
         Literal["int8", "fp8"] | None,
         Meta(description="Quantize the weights on loading: int8 on the CPU, fp8 on a GPU."),
     ] = None
+    load_format: Annotated[
+        Literal["safetensors", "random"],
+        Meta(description="Where the weights come from. Random ones need only the model's config, and are for timing."),
+    ] = "safetensors"
     max_model_len: Annotated[
         Positive | None,
         Meta(description="The most tokens in a prompt and its output. Unset: the model's, shrunk to fit the KV pool."),
@@ -31,6 +35,12 @@ class EngineConfig(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True
     kv_cache_tokens: Annotated[
         Positive | None, Meta(description="The size of each engine's KV pool. Unset: sized from free memory.")
     ] = None
+    gpu_memory_utilization: Annotated[
+        float, Meta(gt=0, le=1, description="The share of a GPU's memory that may be in use once the KV pool is made.")
+    ] = 0.9
+    tensor_parallel_size: Annotated[
+        Positive, Meta(description="The GPUs, or CPU processes, among which each engine's model is divided.")
+    ] = 1
     enable_prefix_caching: Annotated[bool, Meta(description="Reuse the KV blocks of prompts seen before.")] = True
     max_waiting_requests: Annotated[
         Positive, Meta(description="The length of each engine's queue. When it is full, the worst request gets a 429.")

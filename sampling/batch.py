@@ -11,6 +11,7 @@ from torch import Tensor
 from sampling.kernels import SamplingKernels
 from sampling.penalties import Penalties
 from sampling.processors.edits import Edits
+from sampling.transfer import upload
 
 
 class LogitsBatch:
@@ -59,4 +60,4 @@ class LogitsBatch:
         return self._tensor(np.frombuffer(bytearray().join(parts), np.float32))
 
     def _tensor(self, values: NDArray[np.int64] | NDArray[np.float32]) -> Tensor:
-        return torch.from_numpy(values).to(self._logits.device)
+        return upload(values, self._logits.device)

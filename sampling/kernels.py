@@ -51,8 +51,11 @@ class Scores(NamedTuple):
 class SamplingKernels(Protocol):
     """`logits` is float32 [rows, vocabulary], with any row stride. No row's result depends on another row."""
 
-    def draw(self, logits: Tensor, draws: Sequence[Draw]) -> list[int]:
-        """Apply temperature, min-p, top-k and top-p, and draw a token for each. `logits` is left as it is."""
+    def draw(self, logits: Tensor, draws: Sequence[Draw]) -> Tensor:
+        """Apply temperature, min-p, top-k and top-p, and draw a token for each. `logits` is left as it is.
+
+        The result is a new int32 tensor on the logits' device, and this does not wait for it.
+        """
 
     def score(self, logits: Tensor, rows: Sequence[int], count: int) -> Scores:
         """Find the log of the softmax's denominator, and the `count` best tokens (at most the vocabulary)."""

@@ -29,6 +29,10 @@ class Row:
         request = admission.request
         self.params = params = request.sampling
         self.output: list[int] = []
+        self.num_unread = 0
+        """Tokens drawn on the device that are not in `output` yet."""
+        self.is_finished = False
+        """Whether it drew its last token. A step that was planned before that was known gets none."""
         self.failure: Failure | None = None
         self.stages: list[tuple[str, Stage]] = []
         """All that edits logits before the penalties, in order, each with a name for error messages."""
@@ -56,6 +60,8 @@ class Row:
                 self.stages.append((name, processors.build(spec, request.prompt_token_ids, vocab_size)))
             except _CAUGHT as error:
                 self._fail(name, error)
+        self.has_edits = bool(self.stages or self.penalties)
+        """Edits depend on the tokens before, and a draw alone does not."""
         self._observers = [(name, stage) for name, stage in self.stages if isinstance(stage, LogitsProcessor)]
         for token_id in admission.token_ids[self._prompt_length :]:
             if self.failure is None:
@@ -99,9 +105,10 @@ class Row:
         except _CAUGHT as error:
             self._fail(name, error)
 
-    def draw(self, logits_row: int) -> Draw:
+    def draw(self, logits_row: int, num_drafts: int = 0) -> Draw:
+        """For the position that follows this many drafts."""
         params = self.params
-        position = self._prompt_length + len(self.output)
+        position = self._prompt_length + len(self.output) + self.num_unread + num_drafts
         return Draw(
             logits_row, params.seed, self._choice, position, params.temperature, self._top_k, params.top_p, params.min_p
         )

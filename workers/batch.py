@@ -1,30 +1,57 @@
 """One step's tokens, laid out flat. The arrays are made once, at full size, and refilled for each step."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 
 import numpy as np
+from numpy.typing import NDArray
+from torch import Tensor
 
 from engine_core.blocks import blocks_for
+from sampling.transfer import upload
 
 
 class Tokens:
     """Where each of `count[0]` tokens belongs."""
 
-    def __init__(self, capacity: int) -> None:
-        self.count = np.zeros(1, np.int32)
-        self.rows = np.zeros(capacity, np.int32)
-        self.positions = np.zeros(capacity, np.int32)
+    def __init__(self, step_array: Callable[[int], NDArray[np.int32]], capacity: int) -> None:
+        self.count = step_array(1)
+        self.rows = step_array(capacity)
+        self.positions = step_array(capacity)
+
+
+@dataclass(frozen=True, slots=True)
+class Carried:
+    """Inputs that the step before drew, and that the host has not read: `drawn[sources[i]]` goes to `targets[i]`."""
+
+    drawn: Tensor
+    sources: Sequence[int]
+    targets: Sequence[int]
+
+    def write(self, token_ids: Tensor) -> None:
+        sources, targets = upload(np.array([self.sources, self.targets], np.int64), token_ids.device)
+        # A draw that failed is negative. Its request ends before anything computed from it is used.
+        token_ids.index_copy_(0, targets, self.drawn.index_select(0, sources).clamp_(min=0))
 
 
 class Batch:
+    """An array made by `_step_array` or `_row_array` reaches the device and the other ranks with no more code."""
+
     def __init__(self, max_tokens: int, max_rows: int, max_model_len: int) -> None:
-        self.token_ids = np.zeros(max_tokens, np.int32)
-        self.inputs = Tokens(max_tokens)
-        self.output_indexes = np.zeros(max_tokens, np.int32)
+        self.step_arrays: list[NDArray[np.int32]] = []
+        """Sent whole with each step."""
+        self.row_arrays: list[NDArray[np.int32]] = []
+        """[row, ...]. They last from step to step, and only `changed_rows` are sent."""
+        self.changed_rows: set[int] = set()
+        self.carried: Carried | None = None
+
+        self.token_ids = self._step_array(max_tokens)
+        self.inputs = Tokens(self._step_array, max_tokens)
+        self.output_indexes = self._step_array(max_tokens)
         """The inputs whose logits are wanted, in the order of the logits."""
-        self.outputs = Tokens(max_tokens)
-        self.block_tables = np.zeros((max_rows, blocks_for(max_model_len)), np.int32)
-        """[row, position // BLOCK_SIZE]. It lasts from step to step."""
+        self.outputs = Tokens(self._step_array, max_tokens)
+        self.block_tables = self._row_array(max_rows, blocks_for(max_model_len))
+        """[row, position // BLOCK_SIZE]"""
 
     def fill(
         self, token_ids: Sequence[int], rows: Sequence[int], positions: Sequence[int], output_indexes: Sequence[int]
@@ -38,3 +65,25 @@ class Batch:
         self.output_indexes[:num_outputs] = output_indexes
         outputs.rows[:num_outputs] = inputs.rows[self.output_indexes[:num_outputs]]
         outputs.positions[:num_outputs] = inputs.positions[self.output_indexes[:num_outputs]]
+
+    def dump(self) -> bytes:
+        """The step, less what is carried, for `load` on a batch of the same sizes."""
+        rows = np.array([len(self.changed_rows), *self.changed_rows], np.int32)
+        return b"".join(part.data for part in [rows, *self.step_arrays, *(each[rows[1:]] for each in self.row_arrays)])
+
+    def load(self, data: bytes) -> None:
+        words = np.frombuffer(data, np.int32)
+        rows, words = np.split(words[1:], [words[0]])
+        self.changed_rows = set(rows.tolist())
+        places = [(array, slice(None)) for array in self.step_arrays], [(array, rows) for array in self.row_arrays]
+        for array, index in (*places[0], *places[1]):
+            part, words = np.split(words, [array[index].size])
+            array[index] = part.reshape(-1, *array.shape[1:])
+
+    def _step_array(self, *shape: int) -> NDArray[np.int32]:
+        self.step_arrays.append(np.zeros(shape, np.int32))
+        return self.step_arrays[-1]
+
+    def _row_array(self, *shape: int) -> NDArray[np.int32]:
+        self.row_arrays.append(np.zeros(shape, np.int32))
+        return self.row_arrays[-1]

@@ -1,55 +1,133 @@
 """Turns a config into an engine. This is the one place where implementations are chosen."""
 
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, closing
 from hashlib import sha256
+from pathlib import Path
+from typing import cast
 
+import msgspec
 import torch
 
 from engine_core.config import EngineConfig
 from engine_core.drafting import SuffixDrafter
 from engine_core.engine import Engine
+from engine_core.errors import StartupError
 from engine_core.messages import EngineInfo
 from sampling.grammar.compiler import GrammarCompiler
 from sampling.processors.registry import ProcessorRegistry
 from sampling.sampler import Sampler
-from workers.batch import Batch
+from workers.device import Device, choose_device
 from workers.download import model_folder
 from workers.host import free_memory, usable_cores
+from workers.loading import LoadedModel, load_model
 from workers.models.checkpoint import Checkpoint
-from workers.models.decoder import Decoder
-from workers.models.spec import read_spec
-from workers.ops.cpu.ops import CpuOps
+from workers.models.spec import ModelSpec, read_spec
+from workers.models.weights import Fp8Weights, RandomWeights, Weights
 from workers.ops.interface import Ops
+from workers.parallel.group import Follower, Group, Invitation, Leader
+from workers.parallel.shards import ShardedOps, ShardedWeights, shard_spec
 from workers.runner import ModelRunner
-from workers.sizing import check_weights_fit, size_pool
+from workers.sizing import check_weights_fit
 
 
-def build_engine(config: EngineConfig) -> Engine:
-    """Download and load the model, and compile its kernels. Raises `StartupError`."""
-    processors = ProcessorRegistry(config.logits_processors)
-    spec = read_spec(model_folder(config.model, config.revision, weights=False))
+def build_engine(config: EngineConfig, leader: Leader | None = None, device: Device | None = None) -> Engine:
+    """Download and load the model, and compile its kernels. Raises `StartupError`.
+
+    With a `tensor_parallel_size` above 1, this is rank 0 and needs a `leader`, which the engine closes.
+    """
+    runner, info = build_runner(config, leader, device)
+    return Engine(config, info, runner, SuffixDrafter() if config.speculation else None)
+
+
+def build_runner(
+    config: EngineConfig, leader: Leader | None = None, device: Device | None = None
+) -> tuple[ModelRunner, EngineInfo]:
+    with ExitStack() as on_failure, ThreadPoolExecutor(1) as background:
+        if leader:
+            on_failure.callback(leader.close)
+        device, processors = device or choose_device(), ProcessorRegistry(config.logits_processors)
+        config, spec, folder, weights = _find_model(config, device, leader)
+        digest = background.submit(_digest, folder, weights)
+        model = _load(config, spec, weights, device, leader)
+        on_failure.pop_all()
+
+    overlaps = device.max_steps_in_flight > 1
+    grammars = GrammarCompiler(folder, spec.vocab_size)
+    sampler = Sampler(model.ops.sampling, spec.vocab_size, processors, grammars, draws_ahead=overlaps)
+    if device.is_gpu:
+        sampler.warm_up(device.torch_device)
+    form = f"{config.dtype} {config.quantization} {model.ops.kv_layout} {config.tensor_parallel_size}"
+    info = EngineInfo(
+        fingerprint=sha256(digest.result() + form.encode()).digest(),
+        vocab_size=spec.vocab_size,
+        max_model_len=model.max_model_len,
+        max_num_seqs=config.max_num_seqs,
+        kv_blocks_total=model.num_blocks,
+    )
+    return ModelRunner(model, sampler, device.max_steps_in_flight, leader), info
+
+
+def follow(config: EngineConfig, invitation: Invitation, rank: int, host: str, device: Device | None = None) -> None:
+    """Be a rank above 0, on this machine's address `host`, until the leader leaves. Raises `StartupError`."""
+    device = device or choose_device()
+    with closing(Follower(invitation, host, rank, config.tensor_parallel_size)) as follower:
+        config, spec, _, weights = _find_model(config, device, follower)
+        model = _load(config, spec, weights, device, follower)
+        with closing(model.ops):
+            while follower.receive(model.batch):
+                model.forward()
+
+
+def _find_model(
+    config: EngineConfig, device: Device, group: Group | None
+) -> tuple[EngineConfig, ModelSpec, Path, Weights]:
+    """All that can be refused is, before the weights are downloaded. The config gains the checkpoint's quantization."""
+    folder = model_folder(config.model, config.revision, weights=False)
+    spec = read_spec(folder)
+    if spec.is_fp8 and not (config.quantization and device.uses_triton):
+        config = msgspec.structs.replace(config, quantization="fp8")
+    device.check(config)
+    shard_spec(spec, config.tensor_parallel_size)
+    if (size := group.size if group else 1) != config.tensor_parallel_size:
+        raise StartupError(f"tensor_parallel_size is {config.tensor_parallel_size}, but the ranks started are {size}.")
+    if group:
+        group.connect(device.torch_device)
+    if config.load_format == "random":
+        return config, spec, folder, RandomWeights(device.torch_device)
     folder = model_folder(config.model, config.revision, weights=True)
-    checkpoint, dtype = Checkpoint(folder), getattr(torch, config.dtype)
-    check_weights_fit(checkpoint.num_values() * dtype.itemsize, free_memory())
+    return config, spec, folder, Checkpoint(folder, is_fp8=spec.is_fp8)
+
+
+def _load(config: EngineConfig, spec: ModelSpec, weights: Weights, device: Device, group: Group | None) -> LoadedModel:
+    dtype = getattr(torch, config.dtype)
+    if not device.is_gpu:
+        num_values = weights.num_values() if isinstance(weights, Checkpoint) else spec.num_values()
+        value_size = 1 if config.quantization else dtype.itemsize
+        check_weights_fit(num_values * value_size // config.tensor_parallel_size, free_memory())
+    if config.quantization == "fp8":
+        weights = Fp8Weights(weights, device.torch_device)
+    ops = _choose_ops(config, dtype, device)
+    if group is None:
+        return load_model(config, spec, weights, ops, device, int)
+    weights, ops = ShardedWeights(weights, spec, group.rank, group.size), cast(Ops, ShardedOps(ops, group))
+    return load_model(config, shard_spec(spec, group.size), weights, ops, device, group.least)
+
+
+def _choose_ops(config: EngineConfig, dtype: torch.dtype, device: Device) -> Ops:
+    # Imported late, so that neither device loads the other's compiler.
+    if device.uses_triton:
+        from workers.ops.gpu.ops import TritonOps
+
+        share = config.gpu_memory_utilization
+        return TritonOps(dtype, device.torch_device, max_graph_tokens=device.max_graph_tokens, memory_share=share)
+
+    from workers.ops.cpu.ops import CpuOps
 
     torch.set_num_threads(1)  # A second pool would fight the kernels' own for the cores.
-    ops: Ops = CpuOps(dtype, config.threads or usable_cores())
-    with ThreadPoolExecutor(1) as background:
-        digest = background.submit(checkpoint.digest)
-        model = Decoder(spec, checkpoint, ops)
-        num_blocks, max_model_len = size_pool(
-            config, spec.max_positions, spec.kv_bytes_per_token(dtype), ops.kv_memory(), free_memory()
-        )
-        model.allocate_cache(num_blocks, max_model_len)
-        batch = Batch(config.max_num_batched_tokens, config.max_num_seqs, max_model_len)
-        sampler = Sampler(ops.sampling, spec.vocab_size, processors, GrammarCompiler(folder, spec.vocab_size))
-        runner = ModelRunner(model.forward, ops, batch, sampler)
+    threads = config.threads or max(1, usable_cores() // config.tensor_parallel_size)
+    return CpuOps(dtype, threads, quantization="int8" if config.quantization else None)
 
-    info = EngineInfo(
-        fingerprint=sha256(digest.result() + f"{config.dtype} {ops.kv_layout}".encode()).digest(),
-        vocab_size=spec.vocab_size,
-        max_model_len=max_model_len,
-        max_num_seqs=config.max_num_seqs,
-        kv_blocks_total=num_blocks,
-    )
-    return Engine(config, info, runner, SuffixDrafter() if config.speculation else None)
+
+def _digest(folder: Path, weights: Weights) -> bytes:
+    return weights.digest() if isinstance(weights, Checkpoint) else b"random" + (folder / "config.json").read_bytes()

@@ -38,6 +38,7 @@ def size_pool(
     if capacity < (config.max_model_len or 0):
         remedy = f", or kv_cache_tokens to at least {context}" if config.kv_cache_tokens else ""
         raise StartupError(
-            f"max_model_len is {context}, but the KV pool holds {capacity} tokens. Set it to at most {capacity}{remedy}."
+            f"max_model_len is {context}, but the KV pool holds {capacity} tokens. "
+            f"Set it to at most {capacity}{remedy}."
         )
     return num_blocks, min(context, capacity)

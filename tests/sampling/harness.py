@@ -103,7 +103,7 @@ def step(streams, drafts=lambda stream: (), model=model):
     padded = torch.full((len(rows) + 1, VOCAB_SIZE + 7), 5.0)
     logits = padded[1:, :VOCAB_SIZE]
     logits.copy_(torch.stack(rows))
-    for stream, result in zip(streams, streams[0].sampler.sample(logits, chunks), strict=True):
+    for stream, result in zip(streams, streams[0].sampler.start(logits, chunks).finish(), strict=True):
         stream.output += result.token_ids
         stream.logprobs += result.logprobs
         stream.last = result

@@ -60,7 +60,7 @@ def test_draws_equal_the_reference(kernels, settings, size):
     logits[::3, 5:30] = -torch.inf
     draws = [draw(row, seed=-row, position=row, **settings) for row in range(40)]
     before = logits.clone()
-    assert kernels.draw(logits, draws) == ReferenceSampling().draw(logits, draws)
+    assert kernels.draw(logits, draws).tolist() == ReferenceSampling().draw(logits, draws).tolist()
     assert torch.equal(logits, before)
 
 
@@ -69,7 +69,7 @@ def test_broken_rows_are_reported_and_spoil_no_other(kernels, settings):
     logits = torch.full((4, 35), -torch.inf)
     logits[1, 34], logits[2, 3], logits[3, 34] = torch.nan, torch.inf, -1e30
     draws = [draw(row, **settings) for row in range(4)]
-    assert kernels.draw(logits, draws) == [NO_TOKEN_LEFT, NOT_A_NUMBER, NOT_A_NUMBER, 34]
+    assert kernels.draw(logits, draws).tolist() == [NO_TOKEN_LEFT, NOT_A_NUMBER, NOT_A_NUMBER, 34]
 
 
 @pytest.mark.parametrize(("size", "count"), [(5, 20), (1000, 0), (1000, 1), (1001, 20)])

@@ -2,9 +2,11 @@
 
 from dataclasses import dataclass
 
+from torch import Tensor
+
 from workers.batch import Batch
-from workers.models.checkpoint import Checkpoint
 from workers.models.spec import ModelSpec
+from workers.models.weights import Weights
 from workers.ops.interface import Activations, Attention, Ops, Packed
 
 
@@ -21,16 +23,20 @@ class _Layer:
 
 
 class Decoder:
-    def __init__(self, spec: ModelSpec, checkpoint: Checkpoint, ops: Ops) -> None:
+    def __init__(self, spec: ModelSpec, weights: Weights, ops: Ops) -> None:
         """Load the weights, in the order of their use."""
         self._spec, self._ops = spec, ops
-        self._layers = [self._load_layer(checkpoint, f"model.layers.{index}") for index in range(len(spec.windows))]
-        self._norm = ops.constant(checkpoint.tensor("model.norm.weight", spec.hidden_size))
+        self._layers = [self._load_layer(weights, f"model.layers.{index}") for index in range(len(spec.windows))]
+        self._norm = ops.constant(weights.tensor("model.norm.weight", spec.hidden_size))
         shape = spec.vocab_size, spec.hidden_size
-        head = None if spec.ties_embeddings else ops.pack(checkpoint.tensor("lm_head.weight", *shape))
-        self._embedding = ops.pack(checkpoint.tensor("model.embed_tokens.weight", *shape))
+        head = None if spec.ties_embeddings else ops.pack(weights.tensor("lm_head.weight", *shape))
+        self._embedding = ops.pack(weights.tensor("model.embed_tokens.weight", *shape))
         self._head = self._embedding if head is None else head
         self._attention: list[Attention] = []
+
+    @property
+    def caches(self) -> list[Tensor]:
+        return [attention.cache for attention in self._attention]
 
     def allocate_cache(self, num_blocks: int, max_model_len: int) -> None:
         spec, ops = self._spec, self._ops
@@ -66,7 +72,7 @@ class Decoder:
             )
         return ops.linear(ops.rms_norm(x, self._norm, eps), self._head)
 
-    def _load_layer(self, checkpoint: Checkpoint, prefix: str) -> _Layer:
+    def _load_layer(self, weights: Weights, prefix: str) -> _Layer:
         spec, ops = self._spec, self._ops
         hidden, inner = spec.hidden_size, spec.intermediate_size
         queries, keys = spec.num_heads * spec.head_dim, spec.num_kv_heads * spec.head_dim
@@ -74,18 +80,16 @@ class Decoder:
         qkv = {f"{attention}.q_proj": queries, f"{attention}.k_proj": keys, f"{attention}.v_proj": keys}
 
         def norm(name: str, size: int) -> Packed:
-            return ops.constant(checkpoint.tensor(f"{name}.weight", size))
+            return ops.constant(weights.tensor(f"{name}.weight", size))
 
         has_norms = spec.family.norms_queries_and_keys
         return _Layer(
             attention_norm=norm(f"{prefix}.input_layernorm", hidden),
-            qkv=ops.pack(*checkpoint.linear(qkv, hidden)),
+            qkv=ops.pack(*weights.linear(qkv, hidden)),
             query_norm=norm(f"{attention}.q_norm", spec.head_dim) if has_norms else None,
             key_norm=norm(f"{attention}.k_norm", spec.head_dim) if has_norms else None,
-            output=ops.pack(*checkpoint.linear({f"{attention}.o_proj": hidden}, queries)),
+            output=ops.pack(*weights.linear({f"{attention}.o_proj": hidden}, queries)),
             mlp_norm=norm(f"{prefix}.post_attention_layernorm", hidden),
-            gate_and_up=ops.pack_gated(
-                *checkpoint.linear({f"{mlp}.gate_proj": inner, f"{mlp}.up_proj": inner}, hidden)
-            ),
-            down=ops.pack(*checkpoint.linear({f"{mlp}.down_proj": hidden}, inner)),
+            gate_and_up=ops.pack_gated(*weights.linear({f"{mlp}.gate_proj": inner, f"{mlp}.up_proj": inner}, hidden)),
+            down=ops.pack(*weights.linear({f"{mlp}.down_proj": hidden}, inner)),
         )

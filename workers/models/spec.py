@@ -31,6 +31,7 @@ FAMILIES = {
 # Others change their angles as a sequence grows, which would void its cached keys. Up to the trained length, which is
 # as far as we go, "dynamic" does not.
 _ROPE_TYPES = ("default", "dynamic", "linear", "llama3", "yarn")
+_COMPRESSED_FP8 = ("compressed-tensors", "float-quantized")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -49,6 +50,13 @@ class ModelSpec:
     ties_embeddings: bool
     rope_frequencies: Tensor
     rope_gain: float
+    is_fp8: bool
+    """Whether the checkpoint's matrices are."""
+
+    def num_values(self) -> int:
+        """In its matrices."""
+        widths = 2 * (self.num_heads + self.num_kv_heads) * self.head_dim + 3 * self.intermediate_size
+        return (len(self.windows) * widths + (1 if self.ties_embeddings else 2) * self.vocab_size) * self.hidden_size
 
     def kv_bytes_per_token(self, dtype: torch.dtype) -> int:
         return 2 * len(self.windows) * self.num_kv_heads * self.head_dim * dtype.itemsize
@@ -91,7 +99,13 @@ def read_spec(folder: Path) -> ModelSpec:
         ties_embeddings=config.tie_word_embeddings,
         rope_frequencies=frequencies,
         rope_gain=gain,
+        is_fp8=bool(getattr(config, "quantization_config", None)),
     )
+
+
+def _is_fp8(quantization: dict[str, Any]) -> bool:
+    method = quantization.get("quant_method")
+    return method in ("fp8", "fbgemm_fp8") or (method, quantization.get("format")) == _COMPRESSED_FP8
 
 
 def _read_config(folder: Path) -> Any:
@@ -102,9 +116,9 @@ def _read_config(folder: Path) -> Any:
         if model_type not in FAMILIES or not all(name.endswith("ForCausalLM") for name in architectures):
             name = ", ".join(architectures) or model_type
             raise StartupError(f"The architecture {name} is not supported; these families are: {', '.join(FAMILIES)}.")
-        if quantization := fields.get("quantization_config"):
+        if (quantization := fields.get("quantization_config")) and not _is_fp8(quantization):
             method = quantization.get("quant_method")
-            raise StartupError(f"Checkpoints quantized with {method} are not supported; use the unquantized model.")
+            raise StartupError(f"This kind of {method} checkpoint is not supported; use an FP8 or unquantized one.")
         return AutoConfig.for_model(model_type, **fields)
     except StartupError:
         raise

@@ -13,8 +13,11 @@ from workers.batch import Batch, Tokens
 Activations: TypeAlias = Any
 """[tokens, width], in the device's own form. A model only hands them from one operation to the next."""
 
+Weight: TypeAlias = Any
+"""A matrix as it was read: a tensor or, only for a GPU, an `Fp8`."""
+
 Packed: TypeAlias = Any
-"""Weights or a cache, in the device's own layout."""
+"""Weights, in the device's own layout."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -32,7 +35,7 @@ class Attention:
     query_norm: Packed | None
     key_norm: Packed | None
     norm_eps: float
-    cache: Packed
+    cache: Tensor
 
 
 class Ops(Protocol):
@@ -57,13 +60,14 @@ class Ops(Protocol):
     def constant(self, values: Tensor) -> Packed:
         """A float32 vector or table, such as a norm's weight."""
 
-    def pack(self, weight: Tensor, bias: Tensor | None = None) -> Packed:
+    def pack(self, weight: Weight, bias: Tensor | None = None) -> Packed:
         """An [outputs, inputs] matrix, for `linear` or `embed`."""
 
-    def pack_gated(self, weight: Tensor, bias: Tensor | None = None) -> Packed:
+    def pack_gated(self, weight: Weight, bias: Tensor | None = None) -> Packed:
         """The gate's rows and then as many others, for `gated_linear`."""
 
-    def kv_cache(self, num_blocks: int, num_kv_heads: int, head_dim: int) -> Packed: ...
+    def kv_cache(self, num_blocks: int, num_kv_heads: int, head_dim: int) -> Tensor:
+        """Its first axis is the block."""
 
     def embed(self, table: Packed, batch: Batch) -> Activations: ...
 
@@ -83,10 +87,14 @@ class Ops(Protocol):
 
     def select_outputs(self, x: Activations, batch: Batch) -> Activations: ...
 
+    def exchange(self, x: Activations, collective: Callable[[Tensor], None]) -> Activations:
+        """Have `collective` change the values, as one contiguous float32 tensor, in each step. `x` is consumed."""
+
     def capture(self, forward: Callable[[Batch], Activations], batch: Batch) -> Callable[[], Tensor]:
         """Return a function that runs `forward` on what `batch` holds at the time. Its result lasts until the next.
 
-        `forward` may be run only once, to record its operations, so it must not look at the batch's contents.
+        `forward` may be run only once, to record its operations, so it must not look at the batch's contents. The
+        function need not wait for the device, and the batch can be refilled as soon as it returns.
         """
 
     def close(self) -> None: ...

@@ -85,8 +85,17 @@ class ReferenceOps:
     def select_outputs(self, x: Tensor, batch: Batch) -> Tensor:
         return x[batch.output_indexes[: batch.outputs.count[0]]]
 
+    def exchange(self, x: Tensor, collective: Callable[[Tensor], None]) -> Tensor:
+        collective(x)
+        return x
+
     def capture(self, forward: Callable[[Batch], Tensor], batch: Batch) -> Callable[[], Tensor]:
-        return lambda: forward(batch)
+        def run() -> Tensor:
+            if batch.carried:
+                batch.carried.write(torch.from_numpy(batch.token_ids))
+            return forward(batch)
+
+        return run
 
     def close(self) -> None:
         pass

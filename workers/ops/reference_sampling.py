@@ -12,8 +12,9 @@ from workers.ops.noise import draw_key, token_bits
 
 
 class ReferenceSampling:
-    def draw(self, logits: Tensor, draws: Sequence[Draw]) -> list[int]:
-        return [_draw_one(logits[draw.row].cpu(), draw) for draw in draws]
+    def draw(self, logits: Tensor, draws: Sequence[Draw]) -> Tensor:
+        token_ids = [_draw_one(logits[draw.row].cpu(), draw) for draw in draws]
+        return torch.tensor(token_ids, dtype=torch.int32, device=logits.device)
 
     def score(self, logits: Tensor, rows: Sequence[int], count: int) -> Scores:
         chosen = logits[list(rows)].cpu()

@@ -6,6 +6,7 @@ from typing import Literal
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn.functional import pad
 
@@ -44,6 +45,7 @@ class CpuOps:
         self._arena = Arena()
         self._zeros = torch.zeros(TILE_COLUMNS).expand(TILE_ROWS, -1)
         self._stages: list[Stage] = []
+        self._exchanges: list[tuple[Program, NDArray[np.int32], Tensor, Callable[[Tensor], None]]] = []
         self._buffers = RowBuffers(0)
         self._bundles: dict[tuple[Tokens, int], attention.Bundles] = {}
 
@@ -144,12 +146,26 @@ class CpuOps:
         self._stages.append(Stage(rowwise.select, job, out.count, TOKENS_PER_TASK))
         return out
 
+    def exchange(self, x: Rows, collective: Callable[[Tensor], None]) -> Rows:
+        """It ends a compiled call, since the collective is Python's to make."""
+        self._exchanges.append((Program(self._stages), x.count, x.data[:, : x.width], collective))
+        self._stages = []
+        return x
+
     def capture(self, forward: Callable[[Batch], Rows], batch: Batch) -> Callable[[], Tensor]:
         self._stages, self._buffers, self._bundles = [], RowBuffers(len(batch.token_ids)), {}
+        exchanges = self._exchanges = []
         result = forward(batch)
         program, columns = Program(self._stages), result.data[:, : result.width]
 
         def run() -> Tensor:
+            if batch.carried:
+                batch.carried.write(torch.from_numpy(batch.token_ids))
+            for before, count, values, collective in exchanges:
+                self._team.run(before)
+                if count[0]:
+                    collective(exchanged := values[: count[0]].contiguous())
+                    values[: count[0]] = exchanged
             self._team.run(program)
             return columns[: result.count.item()]
 

@@ -49,13 +49,13 @@ class CpuSampling:
         self.score(nothing, [], 0)
         self.mask(nothing, [], np.empty((0, 1), np.int32))
 
-    def draw(self, logits: Tensor, draws: Sequence[Draw]) -> list[int]:
+    def draw(self, logits: Tensor, draws: Sequence[Draw]) -> Tensor:
         # Every entry is a whole number below 2**32 or a float, so float64 holds them all.
         settings = [(draw.row, *divmod(noise.draw_key(draw), 2**32), *draw[4:]) for draw in draws]
         token_ids = np.empty(len(draws), np.int32)
         job = _Draws(token_ids, logits, logits.shape[1], np.array(settings, np.float64).reshape(-1, 7))
         self._run(_draw, job, len(draws))
-        return list(token_ids.tolist())
+        return torch.from_numpy(token_ids)
 
     def score(self, logits: Tensor, rows: Sequence[int], count: int) -> Scores:
         shape = (len(rows), min(count, logits.shape[1]))
