@@ -71,7 +71,8 @@ def _grammar(use: ToolUse, enforced: set[str], answer: Grammar | None, tokenizer
         if name in enforced and schema.get("type", "object") != "object":
             raise ValueError(f"the parameters of {name!r} must be an object")
         rules.append(format_.call_rule(lark, name, {"type": "object"} | schema if name in enforced else None))
-    calls = lark.rule(format_.calls_rule(lark, lark.rule(" | ".join(rules)), "{0}" if use.max_calls else "*"))
+    one, several = format_.calls_rule(lark, lark.rule(" | ".join(rules)))
+    calls = lark.rule(one if use.max_calls else several)
     options = [calls] if format_.may_omit_opener else []
     if use.is_required or answer:
         options.append(f"{lark.marker(format_.opener)} {calls}")

@@ -95,8 +95,9 @@ class ReplyParser:
         calls_before = out.num_calls
         yield from format_.read_calls(scanner, out, self._syntax.tools)
         scanner.record = None
-        if out.num_calls == calls_before:
-            if not scanner.was_cut_off or scanner.text:
-                out.text("".join(record))
+        if scanner.was_cut_off:
+            scanner.text = ""
+        elif out.num_calls == calls_before:
+            out.text("".join(record))
         elif not out.is_full:
             yield from scanner.skip()

@@ -89,7 +89,7 @@ class Call(Generic[T]):
     def decode(self, data: bytes) -> T:
         try:
             return msgspec.json.decode(data, type=self.answer_type)
-        except msgspec.DecodeError as error:
+        except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
             raise errors.TransportError(f"The answer to {self.path} makes no sense: {error}") from error
 
 

@@ -10,10 +10,10 @@ import torch
 from llguidance import LLParserLimits
 from msgspec.structs import replace
 
-from cownose.sampling import Grammar
+from cownose.sampling import Grammar, Thinking
 from sampling.grammar import compiler, constraint
 from sampling.grammar.source import MAX_GRAMMAR_BYTES, check_grammar
-from tests.sampling.harness import EOS, THINK, VOCABULARY, model, request, run
+from tests.sampling.harness import END_THINK, EOS, THINK, VOCABULARY, model, request, run
 
 
 def schema(value):
@@ -187,3 +187,20 @@ def test_a_grammar_that_keeps_stalling_the_step_fails_its_request(sampler, monke
     slow, plain = run(sampler, [request(grammar=Grammar("regex", "x{99}")), request(ignore_eos=True)])
     assert "too slow" in slow.last.failure.message and len(slow.output) < 6
     assert len(plain.output) == 16
+
+
+@pytest.mark.parametrize("is_open", [True, False])
+def test_a_grammar_starts_after_the_thinking_that_a_budget_ends(sampler, registry, is_open):
+    specs = registry.validate([{"type": "thinking_budget", "budget": 3}], VOCABULARY)
+    grammar = Grammar("regex", "x{9}", Thinking(THINK, END_THINK, is_open))
+    each = request([THINK if is_open else 10], grammar=grammar, logits_processors=specs, max_tokens=30)
+    (stream,) = run(sampler, [each], drafts=forced, model=lambda ids: preferring(EOS if THINK in ids else [THINK])(ids))
+    assert stream.last.grammar_ended
+    assert stream.output[stream.output.index(END_THINK) + 1 : -1] == VOCABULARY.encode("x" * 9)
+    (replayed,) = run(sampler, [replace(each, output_token_ids=stream.output[:7])], model=preferring(EOS))
+    assert replayed.output[:-1] == stream.output[:-1]
+
+
+def test_a_model_that_does_not_start_thinking_is_held_to_the_grammar_at_once(sampler):
+    each = request(grammar=Grammar("regex", "xy", Thinking(THINK, END_THINK, False)), logit_bias={THINK: -100})
+    assert run(sampler, [each])[0].text == "xy"

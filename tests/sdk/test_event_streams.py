@@ -1,9 +1,11 @@
+from contextlib import suppress
+
 import httpx
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from cownose import Client, ServerError, TransportError
+from cownose import Client, CownoseError, ServerError, TransportError
 from cownose.calls import Attempts
 from cownose.errors import OverloadedError
 
@@ -23,6 +25,13 @@ def texts(parts, status=200):
 @given(st.lists(st.integers(0, len(STREAM))).map(sorted))
 def test_events_read_the_same_wherever_the_bytes_are_cut(cuts):
     assert texts([STREAM[start:end] for start, end in zip([0, *cuts], [*cuts, None], strict=True)]) == ["é\u2028"] * 2
+
+
+@settings(max_examples=150, derandomize=True, deadline=None)
+@given(st.integers(0, len(STREAM)), st.integers(0, 5), st.binary(max_size=5))
+def test_a_damaged_stream_gives_events_or_one_of_our_errors(start, length, junk):
+    with suppress(CownoseError):
+        assert len(texts([STREAM[:start], junk, STREAM[start + length :]])) <= 2
 
 
 def test_a_stream_that_is_cut_short_is_an_error():

@@ -70,6 +70,7 @@ def _messages(turn: Turn, param: str) -> list[Message]:
                 thoughts.append(_field(block, "thinking", param))
             case "tool_use":
                 name, arguments = _field(block, "name", param), block.get("input")
+                check_depth(arguments, param)
                 calls.append({"id": block.get("id"), "function": {"name": name, "arguments": arguments}})
             case "tool_result":
                 text = ("Error: " if block.get("is_error") else "") + content_text(block.get("content"), param)

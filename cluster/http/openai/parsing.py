@@ -52,4 +52,7 @@ def parse_request(body: bytes, type_: type[R]) -> R:
     for name in _FREE_FORM:
         if value := getattr(request, name, None):
             check_depth(value, name)
+    for index, message in enumerate(getattr(request, "messages", None) or ()):
+        if calls := message.get("tool_calls"):
+            check_depth(calls, f"messages[{index}].tool_calls")
     return request

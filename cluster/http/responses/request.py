@@ -1,6 +1,6 @@
 """Translates a Responses request into a chat request."""
 
-from typing import Any
+from typing import Any, cast
 
 import msgspec
 
@@ -55,8 +55,8 @@ def parse_responses(body: bytes) -> ChatRequest:
 def _add(messages: list[Message], item: InputItem, param: str) -> None:
     match item.type or "message":
         case "message" if item.role == "assistant":
-            turn = _assistant_turn(messages)
-            turn["content"] = "\n".join(filter(None, [_text(turn["content"], param), _text(item.content, param)]))
+            parts = cast(list[ContentPart], _assistant_turn(messages)["content"])
+            parts.append({"type": "text", "text": _text(item.content, param)})
         case "message" if item.role:
             messages.append({"role": item.role, "content": _text(item.content, param)})
         case "reasoning":
@@ -77,7 +77,7 @@ def _add(messages: list[Message], item: InputItem, param: str) -> None:
 def _assistant_turn(messages: list[Message]) -> Message:
     """The reasoning, text and calls of one turn come as separate items."""
     if not messages or messages[-1]["role"] != "assistant":
-        messages.append({"role": "assistant", "content": ""})
+        messages.append({"role": "assistant", "content": []})
     return messages[-1]
 
 

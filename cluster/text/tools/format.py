@@ -31,8 +31,8 @@ class ToolFormat(ABC):
         """The grammar of one call. Without a schema, it has any arguments. May raise `ValueError`."""
 
     @abstractmethod
-    def calls_rule(self, lark: Lark, call: str, repeat: str) -> str:
-        """The grammar of all that follows the first opener. `repeat` is the quantifier for further calls."""
+    def calls_rule(self, lark: Lark, call: str) -> tuple[str, str]:
+        """The grammars of what follows the first opener: with exactly one call, and with any number."""
 
     def adapt_history(self, messages: list[dict[str, Any]]) -> list[dict[str, Any]]:
         """Meet the demands that this format's templates make of earlier calls."""

@@ -30,9 +30,9 @@ class Hermes(ToolFormat):
     def call_rule(self, lark: Lark, name: str, schema: Schema | None) -> str:
         return _object_rule(lark, name, "arguments", schema)
 
-    def calls_rule(self, lark: Lark, call: str, repeat: str) -> str:
+    def calls_rule(self, lark: Lark, call: str) -> tuple[str, str]:
         body = f'"\\n" {call} "\\n" {lark.marker("</tool_call>")}'
-        return f'{body} ("\\n" {lark.marker(self.opener)} {body}){repeat}'
+        return body, f'{body} ("\\n" {lark.marker(self.opener)} {body})*'
 
 
 class Llama(ToolFormat):
@@ -50,8 +50,8 @@ class Llama(ToolFormat):
     def call_rule(self, lark: Lark, name: str, schema: Schema | None) -> str:
         return _object_rule(lark, name, "parameters", schema)
 
-    def calls_rule(self, lark: Lark, call: str, repeat: str) -> str:
-        return f'{call} ("; " {call}){repeat}'
+    def calls_rule(self, lark: Lark, call: str) -> tuple[str, str]:
+        return call, f'{call} ("; " {call})*'
 
     def adapt_history(self, messages: list[dict[str, Any]]) -> list[dict[str, Any]]:
         """The templates take one call a message."""
@@ -92,10 +92,10 @@ class Mistral(ToolFormat):
             return _object_rule(lark, name, "arguments", schema)
         return f"{lark.text(name)} {lark.marker('[ARGS]')} {lark.json(schema or _ANY_OBJECT)}"
 
-    def calls_rule(self, lark: Lark, call: str, repeat: str) -> str:
+    def calls_rule(self, lark: Lark, call: str) -> tuple[str, str]:
         if self._writes_list:
-            return f'" "? "[" {call} (", " {call}){repeat} "]"'
-        return f"{call} ({lark.marker(self.opener)} {call}){repeat}"
+            return f'" "? "[" {call} "]"', f'" "? "[" {call} (", " {call})* "]"'
+        return call, f"{call} ({lark.marker(self.opener)} {call})*"
 
     def adapt_history(self, messages: list[dict[str, Any]]) -> list[dict[str, Any]]:
         """The templates refuse an id that is not nine letters and digits."""
