@@ -153,7 +153,9 @@ class _Api:
 
     async def model(self, http: Request) -> Response:
         """Describe one model."""
-        return json_response(await _describe(self._find(http.path_params["name"])))
+        if not (name := http.path_params["name"]):
+            raise HTTPException(404)
+        return json_response(await _describe(self._find(name)))
 
     async def logits_processors(self, http: Request) -> Response:
         """List the logits processors that requests can name."""

@@ -40,7 +40,11 @@ def test_usage_comes_last_and_alone_when_asked(http):
         "completion_tokens": 4,
         "total_tokens": 6,
         "prompt_tokens_details": {"cached_tokens": 0},
-        "completion_tokens_details": {"accepted_prediction_tokens": 0, "rejected_prediction_tokens": 0},
+        "completion_tokens_details": {
+            "accepted_prediction_tokens": 0,
+            "rejected_prediction_tokens": 0,
+            "reasoning_tokens": 0,
+        },
     }
     body["stream_options"]["continuous_usage_stats"] = True
     assert [chunk["usage"]["completion_tokens"] for chunk in events(http.post(TEXT, json=body))] == [1, 2, 3, 4, 4]

@@ -70,7 +70,7 @@ def test_exactly_the_text_that_cannot_be_part_of_a_stop_string_is_released(piece
         seen += piece
         released += finder.push(piece)
         starts = [seen.index(stop) for stop in stops if stop in seen]
-        assert finder.found == bool(starts)
+        assert finder.found in (stops if starts else [""])
         if starts:
             assert released == seen[: min(starts)]
             return
