@@ -8,7 +8,9 @@ from huggingface_hub.utils.tqdm import disable_progress_bars
 from engine_core.errors import StartupError
 
 _METADATA = ["*.json", "*.jinja", "*.txt", "tokenizer.model"]
-_WEIGHTS = ["model*.safetensors"]
+_WEIGHTS = ["model*.safetensors", "[0-9]_*/model.safetensors"]
+_OTHER_FOLDERS = ["[!0-9]*/*"]
+"""Those that start with a number hold the parts of a sentence-transformers model."""
 
 
 def model_folder(model: str, revision: str | None = None, *, weights: bool) -> Path:
@@ -51,7 +53,7 @@ def _snapshot(model: str, revision: str | None, patterns: list[str], *, local_fi
             model,
             revision=revision,
             allow_patterns=patterns,
-            ignore_patterns=["*/*"],
+            ignore_patterns=_OTHER_FOLDERS,
             local_files_only=local_files_only,
         )
     )
