@@ -35,6 +35,13 @@ class ServerConfig(EngineConfig, frozen=True, kw_only=True):
         GenerationDefaults,
         Meta(description='Sampling defaults that beat the model\'s own, as JSON, such as {"temperature": 0.2}.'),
     ] = GenerationDefaults()
+    loras: Annotated[
+        dict[str, str], Meta(description="LoRA adapters that requests can give as `model`, each as NAME=PATH.")
+    ] = {}
+    allowed_media_domains: Annotated[
+        str | None,
+        Meta(description="The hosts that images may be fetched from, with commas between. Unset: only `data:` URLs."),
+    ] = None
 
     @property
     def name(self) -> str:
