@@ -1,20 +1,26 @@
 """The frames between a router and an engine, and the sockets that carry them.
 
 A link is one TCP connection, encrypted with CURVE. The router says `Hello`, the engine answers `Welcome`, and from
-then on the router sends `Submit` and `Abort` and the engine sends `Report`. Frames are numbered from 0 in each
-direction. A link that breaks or skips a number is never resumed: both ends drop its requests.
+then on the router sends requests and the engine sends `Report`. Frames are numbered from 0 in each direction.
+A link that breaks or skips a number is never resumed: both ends drop its requests.
+
+An engine that pulls blocks opens the same kind of link to its peer, but sends only `Fetch` and gets only `Blocks`.
 """
 
+from collections.abc import Iterable
 from typing import Any, Generic, TypeVar
 
 import msgspec
 import zmq
 from msgspec import Raw, Struct
+from msgspec.structs import replace
 
-from engine_core.messages import EngineInfo, EngineLoad, NewRequest, RequestOutput
+from engine_core.messages import BlockEvents, EngineInfo, EngineLoad, NewRequest, RequestOutput
+from engine_core.messages import Endpoint as Endpoint
+from engine_core.stats import EngineStats
 
-PROTOCOL_VERSION = 1
-MAX_FRAME_BYTES = 64 * 2**20
+PROTOCOL_VERSION = 2
+MAX_FRAME_BYTES = 160 * 2**20
 
 HEARTBEAT_SECONDS = 1.0
 """An engine reports at least this often. Only the loop that steps sends reports, so each one shows progress."""
@@ -30,18 +36,6 @@ class ProtocolError(Exception):
     """A frame cannot be encoded, is malformed or out of order, or is of another version."""
 
 
-class Endpoint(Struct, frozen=True, kw_only=True):
-    """Where an engine listens, and the keys that it made for itself. Whoever holds this can submit work."""
-
-    address: str
-    server_key: str
-    client_key: str
-    client_secret: str
-
-    def __repr__(self) -> str:
-        return f"Endpoint({self.address})"
-
-
 class _Message(Struct, frozen=True, array_like=True, tag=True):
     pass
 
@@ -52,16 +46,46 @@ class Hello(_Message, frozen=True):
 
 class Submit(_Message, frozen=True):
     requests: dict[str, Raw]
-    """By id, each from `pack_request`. They are decoded one by one, so that a bad one fails alone."""
+    """By id, from `pack_requests`. They are decoded one by one, so that a bad one fails alone."""
 
 
 class Abort(_Message, frozen=True):
     request_ids: list[str]
 
 
+class Withdraw(_Message, frozen=True):
+    """Asks for requests back, to replay them elsewhere. Each that is given up ends in an output that is `handed_back`.
+
+    The others go on as if nothing had been asked, with no answer: those that have ended, and those that are running.
+    """
+
+    request_ids: list[str]
+    even_if_running: bool = False
+
+
+class Resync(_Message, frozen=True):
+    """From a router that has missed block events. A `Report` with a snapshot follows."""
+
+
+class Fetch(_Message, frozen=True):
+    """Asks a peer for the blocks of these joined hashes, which follow one another in a prefix."""
+
+    fingerprint: bytes
+    hashes: bytes
+
+
+class Blocks(_Message, frozen=True):
+    """The first `count` of the blocks asked for: none, if the peer lacks the first or has another fingerprint."""
+
+    count: int
+    data: bytes
+
+
 class Welcome(_Message, frozen=True):
     info: EngineInfo
     load: EngineLoad
+    blocks: BlockEvents = BlockEvents(0, is_snapshot=True)
+    """A snapshot."""
 
 
 class Report(_Message, frozen=True):
@@ -69,6 +93,29 @@ class Report(_Message, frozen=True):
 
     outputs: list[RequestOutput]
     load: EngineLoad
+    blocks: BlockEvents | None = None
+    """Every router gets every change, no later than the first token of the request that made it."""
+    stats: EngineStats | None = None
+    """In the first report of a link, and then about once in `HEARTBEAT_SECONDS`, busy or not."""
+
+
+class Solo(_Message, frozen=True):
+    """Until the next `Solo`, steps compute this suspect request and nothing else. None: they compute no suspect.
+
+    It goes to the suspect's router, and has left before the first such step starts. So an engine that is lost while the
+    last `Solo` names a request was lost in that request's step, and otherwise it was not. Suspects take short turns
+    with all other work, which slows both: a router marks only requests that were running at repeated losses.
+    """
+
+    request_id: str | None
+
+
+class Draining(_Message, frozen=True):
+    """The engine will stop once every router has closed its link. Until then it serves as before.
+
+    A router sends it no new requests, withdraws those that another engine of the same fingerprint can take, lets the
+    rest finish, and closes the link. A router that connects later gets this right after `Welcome`.
+    """
 
 
 class Refusal(_Message, frozen=True):
@@ -77,8 +124,8 @@ class Refusal(_Message, frozen=True):
     reason: str
 
 
-ToEngine = Hello | Submit | Abort
-ToRouter = Welcome | Report | Refusal
+ToEngine = Hello | Submit | Abort | Withdraw | Resync | Fetch
+ToRouter = Welcome | Report | Solo | Draining | Refusal | Blocks
 
 
 class _Frame(Struct, array_like=True):
@@ -135,6 +182,19 @@ def pack_request(request: NewRequest) -> Raw:
         return Raw(_encode(request))
     except _CODEC_ERRORS as error:
         raise ProtocolError(str(error)) from error
+
+
+def pack_requests(requests: Iterable[NewRequest]) -> Submit:
+    """An image's pixels go only with the first request that has it, so the choices of a call do not multiply them."""
+    packed: dict[str, Raw] = {}
+    sent: set[bytes] = set()
+    for request in requests:
+        if request.images:
+            images = tuple(replace(image, pixels=b"") if image.digest in sent else image for image in request.images)
+            sent.update(image.digest for image in images)
+            request = replace(request, images=images)
+        packed[request.id] = pack_request(request)
+    return Submit(packed)
 
 
 def unpack_request(packed: Raw) -> NewRequest:
