@@ -75,10 +75,12 @@ class Batch:
         words = np.frombuffer(data, np.int32)
         rows, words = np.split(words[1:], [words[0]])
         self.changed_rows = set(rows.tolist())
-        places = [(array, slice(None)) for array in self.step_arrays], [(array, rows) for array in self.row_arrays]
-        for array, index in (*places[0], *places[1]):
-            part, words = np.split(words, [array[index].size])
-            array[index] = part.reshape(-1, *array.shape[1:])
+        for array in self.step_arrays:
+            part, words = np.split(words, [array.size])
+            array[:] = part.reshape(array.shape)
+        for array in self.row_arrays:
+            part, words = np.split(words, [len(rows) * array[0].size])
+            array[rows] = part.reshape(-1, *array.shape[1:])
 
     def _step_array(self, *shape: int) -> NDArray[np.int32]:
         self.step_arrays.append(np.zeros(shape, np.int32))

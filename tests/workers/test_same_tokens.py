@@ -10,8 +10,10 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from cownose.sampling import Grammar
 from engine_core.config import EngineConfig
 from tests.engine_core.fakes import Recorder, new_request
+from tests.workers.devices import OVERLAPPED
 from tests.workers.tiny import all_logits, relative_error
 from workers.build import build_engine
+from workers.device import CPU
 from workers.download import model_folder
 from workers.ops.cpu.ops import CpuOps
 
@@ -62,8 +64,8 @@ def requests(encode):
 def start():
     engines = []
 
-    def start(**config):
-        engines.append(build_engine(EngineConfig(**{"model": MODEL, "kv_cache_tokens": 4096, **config})))
+    def start(device=CPU, **config):
+        engines.append(build_engine(EngineConfig(**{"model": MODEL, "kv_cache_tokens": 4096, **config}), device=device))
         return Recorder(engines[-1])
 
     yield start
@@ -82,7 +84,7 @@ def renamed(requests, suffix, **fields):
 @pytest.fixture(scope="module")
 def alone(requests):
     config = EngineConfig(model=MODEL, kv_cache_tokens=1024, enable_prefix_caching=False, speculation=False, threads=1)
-    recorder = Recorder(build_engine(config))
+    recorder = Recorder(build_engine(config, device=CPU))
     outputs = [recorder.run(request)[0] for request in requests]
     assert [output.failure for output in outputs] == [None] * len(requests)
     return essence(outputs)
@@ -102,8 +104,9 @@ def test_in_a_batch_with_a_cold_cache_and_a_warm_one(start, requests, alone, con
     assert (warm[0].num_accepted_drafts > 20) == config.get("speculation", True)
 
 
-def test_across_preemption(start, requests, alone):
-    recorder = start(kv_cache_tokens=448, max_num_seqs=6)
+@pytest.mark.parametrize("device", [CPU, OVERLAPPED], ids=["in turn", "overlapped"])
+def test_across_preemption(start, requests, alone, device):
+    recorder = start(device, kv_cache_tokens=448, max_num_seqs=6)
     recorder.add(*requests)
     for index in range(6):
         recorder.step(4)

@@ -4,6 +4,7 @@ import torch
 from scipy.stats import chisquare
 
 from sampling.kernels import NO_TOKEN_LEFT, NOT_A_NUMBER, Draw
+from tests.workers.devices import TRITON, triton_ops
 from workers.ops.cpu.sampling import CpuSampling
 from workers.ops.cpu.threads import Team
 from workers.ops.reference_sampling import ReferenceSampling
@@ -19,10 +20,17 @@ TRUNCATIONS = [
 
 
 @pytest.fixture(scope="module")
-def kernels():
+def cpu_kernels():
     team = Team(2)
     yield CpuSampling(team)
     team.close()
+
+
+@pytest.fixture(params=["cpu", "triton"])
+def kernels(request, cpu_kernels):
+    if request.param == "triton" and TRITON.is_gpu:
+        pytest.skip("these logits are on the CPU; scripts/gpu-check covers the GPU")
+    return cpu_kernels if request.param == "cpu" else triton_ops(torch.float32).sampling
 
 
 def draw(row=0, seed=0, choice=0, position=0, temperature=1.0, top_k=0, top_p=1.0, min_p=0.0):
@@ -44,10 +52,11 @@ def exact_chances(logits, temperature=1.0, top_k=0, top_p=1.0, min_p=0.0):
 
 @pytest.mark.parametrize("settings", TRUNCATIONS, ids=str)
 @pytest.mark.parametrize("varied", ["seed", "choice", "position"])
-def test_frequencies_follow_the_exact_distribution(kernels, settings, varied):
+def test_frequencies_follow_the_exact_distribution(cpu_kernels, settings, varied):
     logits, count = random_logits(1, 50) / 2, 20_000
     chances = exact_chances(logits[0], **settings)
-    drawn = np.bincount(kernels.draw(logits, [draw(**settings, **{varied: i}) for i in range(count)]), minlength=50)
+    draws = [draw(**settings, **{varied: i}) for i in range(count)]
+    drawn = np.bincount(cpu_kernels.draw(logits, draws), minlength=50)
     assert not drawn[chances == 0].any()
     assert chisquare(drawn[chances > 0], chances[chances > 0] * count).pvalue > 1e-3
 
@@ -55,10 +64,11 @@ def test_frequencies_follow_the_exact_distribution(kernels, settings, varied):
 @pytest.mark.parametrize("settings", [*TRUNCATIONS, {"temperature": 0}, {"top_p": 0}, {"temperature": 1e-5}], ids=str)
 @pytest.mark.parametrize("size", [33, 4096])
 def test_draws_equal_the_reference(kernels, settings, size):
-    logits = random_logits(40, size)
+    num_rows = 40 if isinstance(kernels, CpuSampling) else 4  # The interpreter is slow.
+    logits = random_logits(num_rows, size)
     logits[::2] = logits[::2].round()  # Many ties.
     logits[::3, 5:30] = -torch.inf
-    draws = [draw(row, seed=-row, position=row, **settings) for row in range(40)]
+    draws = [draw(row, seed=-row, position=row, **settings) for row in range(num_rows)]
     before = logits.clone()
     assert kernels.draw(logits, draws).tolist() == ReferenceSampling().draw(logits, draws).tolist()
     assert torch.equal(logits, before)

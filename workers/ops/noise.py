@@ -1,7 +1,5 @@
 """Stateless noise. A token is drawn by giving each an exponential waiting time, and taking the first to arrive."""
 
-from typing import Any
-
 from sampling.kernels import Draw
 
 _MASK = 2**64 - 1
@@ -18,7 +16,8 @@ def draw_key(draw: Draw) -> int:
     return key
 
 
-def token_bits(token_ids: Any, key_low: Any, key_high: Any) -> Any:
+# Triton would try to compile annotations.
+def token_bits(token_ids, key_low, key_high):  # type: ignore[no-untyped-def]
     """32 random bits for each token, on any vector of unsigned 32-bit integers. Kernels compile this same function.
 
     With `u = (bits + 0.5) / 2**32`, the token's waiting time is `-log1p(-u) / probability`.

@@ -50,5 +50,6 @@ def _draw_one(logits: Tensor, draw: Draw) -> int:
     if draw.temperature < GREEDY_BELOW:
         return int(logits.argmax())
     key_high, key_low = divmod(draw_key(draw), 2**32)
-    uniform = (token_bits(np.arange(len(logits), dtype=np.uint32), key_low, key_high) + 0.5) / 2**32
+    bits = token_bits(np.arange(len(logits), dtype=np.uint32), key_low, key_high)  # type: ignore[no-untyped-call]
+    uniform = (bits + 0.5) / 2**32
     return int(np.argmax(truncated_weights(logits, draw).numpy() / -np.log1p(-uniform)))

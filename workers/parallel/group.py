@@ -18,9 +18,9 @@ from typing import Any
 
 import psutil
 import torch
-import torch.distributed as dist
 from msgspec import Struct
 from torch import Tensor
+from torch._C._distributed_c10d import Store, TCPStore
 
 from engine_core.errors import StartupError
 from workers.batch import Batch
@@ -49,14 +49,14 @@ class Invitation(Struct, frozen=True):
 class Group:
     _backend: Any
 
-    def __init__(self, host: str, rank: int, size: int, store: dist.Store) -> None:
+    def __init__(self, host: str, rank: int, size: int, store: Store) -> None:
         self.rank, self.size = rank, size
         self._host, self._store = host, store
 
     def connect(self, device: torch.device) -> None:
         """Wait for all the ranks."""
         self._device = device
-        backends: Any = dist
+        backends: Any = torch.distributed
         if device.type == "cuda":
             os.environ.setdefault("NCCL_SOCKET_IFNAME", f"={_interface_with(self._host)}")
             os.environ.setdefault("NCCL_RAS_ENABLE", "0")  # It would listen on a fixed port.
@@ -98,7 +98,7 @@ class Leader(Group):
         # Left to itself, the store would listen on every address.
         store_socket = _listen(host)
         port = store_socket.getsockname()[1]
-        store = dist.TCPStore(
+        store = TCPStore(
             host, port, size, True, _COLLECTIVE_TIMEOUT, wait_for_workers=False, master_listen_fd=store_socket.detach()
         )
         super().__init__(host, 0, size, store)
@@ -161,7 +161,7 @@ class Follower(Group):
         with _tuned(socket.create_connection((invitation.host, invitation.link_port), _JOIN_SECONDS)) as link:
             link.sendall(invitation.key)
             self._reader = link.makefile("rb")  # It keeps the link open.
-        store = dist.TCPStore(invitation.host, invitation.store_port, size, False, _COLLECTIVE_TIMEOUT)
+        store = TCPStore(invitation.host, invitation.store_port, size, False, _COLLECTIVE_TIMEOUT)
         super().__init__(host, rank, size, store)
 
     def receive(self, batch: Batch) -> bool:

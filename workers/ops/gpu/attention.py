@@ -1,3 +1,4 @@
+# mypy: ignore-errors
 """Paged attention for any mix of prompts and single tokens.
 
 Neighbouring tokens of one row form a bundle. A program takes one bundle, one KV head with all its query heads, and one

@@ -1,3 +1,4 @@
+# mypy: ignore-errors
 """The sampling kernels, with no sort: a program makes a few passes over one row of logits, STRIDE at a time."""
 
 from types import FunctionType

@@ -30,11 +30,12 @@ class Graphs:
             self._replays[size] = record(partial(_launch, forward, self._result[:size]))
 
     def run(self, num_inputs: int, num_outputs: int) -> Tensor:
+        """The result may have rows to spare."""
         index = bisect_left(self._sizes, max(num_inputs, num_outputs))
         if index == len(self._sizes):
-            return self._forward(num_inputs, max(num_outputs, 1))[:num_outputs]
+            return self._forward(num_inputs, max(num_outputs, 1))
         self._replays[self._sizes[index]]()
-        return self._result[:num_outputs]
+        return self._result
 
 
 def _launch(forward: Callable[[int, int], Tensor], result: Tensor) -> None:

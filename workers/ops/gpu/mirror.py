@@ -17,7 +17,7 @@ class Mirror:
         sizes = [array.size for array in batch.step_arrays]
         self._step = torch.zeros(sum(sizes), dtype=torch.int32, device=device)
         self._tensors = {id(array): torch.tensor(array, device=device) for array in batch.row_arrays}
-        for array, part in zip(batch.step_arrays, self._step.split(sizes), strict=True):
+        for array, part in zip(batch.step_arrays, torch.split(self._step, sizes), strict=True):
             self._tensors[id(array)] = part.view(array.shape)
 
     def __getitem__(self, array: NDArray[np.int32]) -> Tensor:

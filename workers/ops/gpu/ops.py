@@ -34,6 +34,7 @@ class Matrix:
 class Rows:
     """Activations: `data + addend`. The sum is put off, for the next norm to do as it reads them."""
 
+    tokens: Tokens
     data: Tensor
     addend: Tensor | None = None
 
@@ -102,23 +103,23 @@ class TritonOps:
 
     def embed(self, table: Matrix, batch: Batch) -> Rows:
         assert isinstance(table.weight, Tensor)
-        return Rows(self._gather(table.weight, self._pass.mirror[batch.token_ids], batch.inputs, torch.float32))
+        return self._gather(table.weight, self._pass.mirror[batch.token_ids], batch.inputs, torch.float32)
 
     def rms_norm(self, x: Rows, weight: Tensor, eps: float) -> Rows:
         out = torch.empty_like(x.data, dtype=self.dtype)
         self._by_rows(rowwise.add_and_norm, out, x.data, x.addend, weight, float(eps), whole_rows=True)
         x.addend = None
-        return Rows(out)
+        return Rows(x.tokens, out)
 
     def linear(self, x: Rows, weight: Matrix, add_to: Rows | None = None) -> Rows:
         out = self._product(x.data, weight, torch.float32)
-        return Rows(out) if add_to is None else Rows(add_to.summed(), out)
+        return Rows(x.tokens, out) if add_to is None else Rows(x.tokens, add_to.summed(), out)
 
     def gated_linear(self, x: Rows, weight: Matrix) -> Rows:
         gate_and_up = self._product(x.data, weight, self.dtype)
         out = self._empty(len(gate_and_up), gate_and_up.shape[1] // 2)
         self._by_rows(rowwise.silu_and_multiply, out, gate_and_up)
-        return Rows(out)
+        return Rows(x.tokens, out)
 
     def rotate_and_store(self, qkv: Rows, layer: Attention, batch: Batch) -> Rows:
         mirror, tokens, rows = self._pass.mirror, batch.inputs, self._tiling.rows(2 * layer.head_dim)
@@ -128,7 +129,7 @@ class TritonOps:
             *(layer.rotation, layer.query_norm, layer.key_norm, float(layer.norm_eps)),
             *(layer.num_heads, layer.num_kv_heads, layer.head_dim, rows, padded(layer.head_dim)),
         )
-        return Rows(queries)
+        return Rows(tokens, queries)
 
     def attend(self, queries: Rows, layer: Attention, batch: Batch, tokens: Tokens) -> Rows:
         tiling, size, group = self._tiling, len(queries.data), layer.num_heads // layer.num_kv_heads
@@ -151,30 +152,33 @@ class TritonOps:
             attention.join_splits[(math.ceil(size * layer.num_heads / rows),)](
                 out, parts, log_totals, count, layer.num_heads, layer.head_dim, splits, rows, columns
             )
-        return Rows(out)
+        return Rows(tokens, out)
 
     def select_outputs(self, x: Rows, batch: Batch) -> Rows:
-        return Rows(self._gather(x.summed(), self._pass.mirror[batch.output_indexes], batch.outputs, x.data.dtype))
+        return self._gather(x.summed(), self._pass.mirror[batch.output_indexes], batch.outputs, x.data.dtype)
 
     def exchange(self, x: Rows, collective: Callable[[Tensor], None]) -> Rows:
         values = x.summed().float()
         collective(values)
-        return Rows(values)
+        return Rows(x.tokens, values)
 
     def capture(self, forward: Callable[[Batch], Rows], batch: Batch) -> Callable[[], Tensor]:
-        mirror = Mirror(batch, self._device)
+        mirror, result_tokens = Mirror(batch, self._device), batch.outputs
 
         def launch(num_inputs: int, num_outputs: int) -> Tensor:
+            nonlocal result_tokens
             self._pass = _Pass(mirror, {batch.inputs: num_inputs, batch.outputs: num_outputs})
-            result = forward(batch).summed()
+            result = forward(batch)
             del self._pass
-            return result
+            result_tokens = result.tokens
+            return result.summed()
 
         graphs = Graphs(launch, min(self._max_graph_tokens, len(batch.token_ids)))
 
         def run() -> Tensor:
             mirror.refresh()
-            return graphs.run(batch.inputs.count.item(), batch.outputs.count.item())
+            padded_result = graphs.run(batch.inputs.count.item(), batch.outputs.count.item())
+            return padded_result[: result_tokens.count.item()]
 
         return run
 
@@ -191,10 +195,10 @@ class TritonOps:
         grid = math.ceil(size / rows), math.ceil(width / columns)
         kernel[grid](out, *arguments, size, width, rows, columns, num_warps=warps)
 
-    def _gather(self, source: Tensor, indexes: Tensor, tokens: Tokens, dtype: torch.dtype) -> Tensor:
+    def _gather(self, source: Tensor, indexes: Tensor, tokens: Tokens, dtype: torch.dtype) -> Rows:
         out = self._empty(self._pass.sizes[tokens], source.shape[1], dtype=dtype)
         self._by_rows(rowwise.gather, out, source, indexes, self._pass.mirror[tokens.count])
-        return out
+        return Rows(tokens, out)
 
     def _product(self, x: Tensor, matrix: Matrix, dtype: torch.dtype) -> Tensor:
         """An FP8 matrix gives bfloat16, whatever `dtype` is."""

@@ -1,3 +1,4 @@
+# mypy: ignore-errors
 """Norms and rotates queries and keys, and writes keys and values to the cache."""
 
 import triton

@@ -1,3 +1,4 @@
+# mypy: ignore-errors
 """Kernels over contiguous [rows, WIDTH] tensors, in which a program takes ROWS rows and COLUMNS columns."""
 
 import triton

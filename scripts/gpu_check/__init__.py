@@ -1,0 +1,1 @@
+"""The code of `scripts/gpu-check`. A check is a function that yields lines of the final table."""
