@@ -18,7 +18,7 @@ def generate(engine: Engine, requests: list[NewRequest]) -> list[list[int]]:
         engine.add(request, b"")
     while engine.has_work:
         for output in engine.step().get(b"", ()):
-            token_ids[output.id] += output.token_ids
+            token_ids[output.request_id] += output.token_ids
     if any(len(token_ids[request.id]) != request.sampling.max_tokens for request in requests):
         raise RuntimeError("A request ended early.")
     return list(token_ids.values())

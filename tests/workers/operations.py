@@ -77,7 +77,9 @@ def fp8_error(ops, inputs, outputs):
 
     def products(ops, weight):
         packed, norm, weight = ops.pack(table), ops.constant(torch.ones(inputs)), ops.pack(weight)
-        return run_steps(ops, lambda batch: ops.linear(ops.rms_norm(ops.embed(packed, batch), norm, 0), weight), SIZES)
+        return run_steps(
+            ops, lambda batch: ops.linear(ops.rms_norm(ops.embed(packed, batch), norm, 1e-6), weight), SIZES
+        )
 
     for pair in zip(products(ops, Fp8.quantize(weight)), products(ReferenceOps(torch.float32), weight), strict=True):
         errors.append(relative_error(pair[0].cpu(), pair[1]))
