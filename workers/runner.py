@@ -99,7 +99,7 @@ class ModelRunner:
             return
         blocks = upload(np.frombuffer(bytearray(data), np.uint8).reshape(len(ids), sum(sizes)), ids.device)
         for cache, part in zip(caches, torch.split(blocks, sizes, dim=1), strict=True):
-            cache.index_copy_(0, ids, part.view(cache.dtype).unflatten(1, cache.shape[1:]))
+            cache.index_copy_(0, ids, part.view(cache.dtype).view(-1, *cache.shape[1:]))
 
     def close(self) -> None:
         self._sampler.close()
