@@ -7,6 +7,8 @@ from msgspec import Meta, Struct
 from cownose.sampling import Penalty, Probability, RepetitionPenalty, Temperature, TopK
 from engine_core.config import EngineConfig, Positive
 
+RoutingPolicy = Literal["cache_aware", "round_robin"]
+
 
 class GenerationDefaults(Struct, frozen=True, kw_only=True, omit_defaults=True, forbid_unknown_fields=True):
     """Sampling settings for requests that give none, under their names in `generation_config.json`."""
@@ -31,6 +33,12 @@ class ServerConfig(EngineConfig, frozen=True, kw_only=True):
     priority_order: Annotated[
         Literal["lower_first", "higher_first"], Meta(description="Which end of `priority` is served first.")
     ] = "lower_first"
+    routing_policy: Annotated[
+        RoutingPolicy, Meta(description="How a request's engine is chosen: by cached prefix and load, or in turn.")
+    ] = "cache_aware"
+    kv_transfer: Annotated[
+        bool, Meta(description="Let an engine pull a prefix's blocks from another when that beats computing them.")
+    ] = True
     override_generation_config: Annotated[
         GenerationDefaults,
         Meta(description='Sampling defaults that beat the model\'s own, as JSON, such as {"temperature": 0.2}.'),

@@ -1,29 +1,15 @@
 """What the request pipeline needs from the engines of one model, wherever they run."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Protocol
 
-from msgspec import Struct
-
+from cownose.responses import EngineStatus
 from engine_core.messages import EngineInfo, NewRequest, RequestOutput
+from engine_core.stats import EngineStats
 
 
 class NoEngineError(Exception):
     """No engine can take the request now."""
-
-
-class EngineStatus(Struct, frozen=True, kw_only=True):
-    """One entry of `GET /cluster`."""
-
-    id: str
-    model: str
-    node: str
-    pid: int
-    state: str
-    running: int
-    waiting: int
-    kv_blocks_used: int
-    kv_blocks_total: int
 
 
 class Submission(Protocol):
@@ -55,3 +41,6 @@ class Engines(Protocol):
         """Send the requests of one call. Raises `NoEngineError` if no engine is up in time."""
 
     def statuses(self) -> list[EngineStatus]: ...
+
+    def stats(self) -> Mapping[str, EngineStats]:
+        """The latest from each engine, by its id."""

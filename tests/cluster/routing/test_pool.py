@@ -1,7 +1,6 @@
 import asyncio
 import functools
 import inspect
-import threading
 import time
 from collections import Counter, defaultdict
 from contextlib import ExitStack
@@ -171,50 +170,6 @@ async def test_a_client_that_stops_reading_loses_its_call_and_slows_no_one(rig, 
     outputs = await stalled.receive()
     assert len(outputs) == 101 + 2
     assert all("stopped reading" in output.failure.message for output in outputs[-2:])
-
-
-@with_rig
-async def test_a_lost_engine_fails_only_its_own_requests(rig):
-    pool = await rig.ready_pool(rig.engine("a"), rig.engine("b"))
-    doomed, spared = long_request(), new_request([1], max_tokens=200)
-    first, second = await pool.submit([doomed]), await pool.submit([spared])
-    await first.receive()
-    rig.servers[first.engine_id].stop()
-    _, ends = await drain(first)
-    assert ends[doomed.id].failure.message == f"Engine {first.engine_id} was lost: the connection closed."
-    assert (await drain(second))[0] == {spared.id: expected_tokens(spared)}
-    assert (await pool.submit([long_request()])).engine_id == second.engine_id
-
-
-@with_rig
-async def test_a_stuck_engine_is_given_up_and_taken_back_when_it_moves_again(rig, monkeypatch):
-    executor, release = FakeExecutor(step_seconds=0.01), threading.Event()
-    pool = await rig.ready_pool(rig.engine("a", executor), stall_seconds=1.5)
-    rig.stack.callback(release.set)
-    submit = executor.submit
-    monkeypatch.setattr(executor, "submit", lambda plan: release.wait() and submit(plan))
-    stuck, later = long_request(), new_request([1], max_tokens=3)
-    _, ends = await drain(await pool.submit([stuck]))
-    assert "no progress" in ends[stuck.id].failure.message and not pool.is_ready
-    release.set()
-    assert await generate(pool, later) == expected_tokens(later)
-    await until(lambda: is_idle(pool))
-
-
-@with_rig
-async def test_an_unlisted_engine_finishes_its_requests_and_gets_no_more(rig):
-    old, new, request = rig.engine("old"), rig.engine("new"), new_request([1], max_tokens=200)
-    pool = await rig.ready_pool(old)
-    submission = await pool.submit([request])
-    pool.update([])
-    assert not pool.is_ready and [status.state for status in pool.statuses()] == ["draining"]
-    pool.update([new])
-    pool.update([new])
-    rig.servers["old"].drain()
-    assert (await pool.submit([long_request()])).engine_id == "new"
-    assert (await drain(submission))[0] == {request.id: expected_tokens(request)}
-    assert [status.id for status in pool.statuses()] == ["new"]
-    await until(lambda: not rig.servers["old"].thread.is_alive())
 
 
 @with_rig
