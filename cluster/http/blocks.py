@@ -7,11 +7,11 @@ from msgspec.json import encode
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
-from cluster.http.gate import as_api_error
+from cluster.adapters.catalog import Target
+from cluster.http.gate import as_api_error, caller_of
 from cluster.http.replies import EventStream, json_response
 from cluster.pipeline.choice import Delta
 from cluster.pipeline.generation import Generation
-from cluster.pipeline.model import ServedModel
 from cluster.text.parts import Part, joined
 from cownose.errors import APIError, UnavailableError
 from cownose.requests import ChatRequest
@@ -37,14 +37,14 @@ class BlockWriter(Protocol):
 
 
 async def answer_in_blocks(
-    model: ServedModel,
+    target: Target,
     request: ChatRequest,
     make_writer: Callable[[Generation], BlockWriter],
     scope: Scope,
     receive: Receive,
     send: Send,
 ) -> None:
-    with await model.generate(request) as generation:
+    with await target.model.generate(request, caller_of(scope), target.adapter) as generation:
         writer, headers = make_writer(generation), {"x-engine-id": generation.engine_id}
         response: Response
         if request.stream:

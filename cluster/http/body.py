@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 import msgspec
 from starlette.requests import Request
 
+from cluster.http.gate import caller_of
 from cownose.errors import BadRequestError, TooLargeError
 
 MAX_BODY_BYTES = 16 * 2**20
@@ -29,11 +30,12 @@ async def _read_body(request: Request) -> bytes:
     too_large = f"The request body is over the limit of {MAX_BODY_BYTES // 2**20} MiB."
     if int(request.headers.get("content-length", 0)) > MAX_BODY_BYTES:
         raise TooLargeError(too_large)
-    body = bytearray()
+    body, caller = bytearray(), caller_of(request.scope)
     async for chunk in request.stream():
         body += chunk
         if len(body) > MAX_BODY_BYTES:
             raise TooLargeError(too_large)
+        caller.hold(len(chunk))
     if len(body) > MAX_BRACKETS and body.count(b"[") + body.count(b"{") > MAX_BRACKETS:
         raise TooLargeError(f"The request body has more than {MAX_BRACKETS} arrays and objects.")
     return bytes(body).removeprefix(BOM_UTF8)

@@ -28,10 +28,11 @@ class Endpoint:
     request: Any = None
     event: Any = None
     """The type of a stream's events, if it can stream."""
+    deletes: bool = False
 
     @property
     def method(self) -> str:
-        return "POST" if self.request else "GET"
+        return "POST" if self.request else "DELETE" if self.deletes else "GET"
 
 
 def openapi_document(endpoints: Sequence[Endpoint]) -> dict[str, Any]:

@@ -106,7 +106,7 @@ class Generation:
             if choice is None:  # Its text ended it earlier in this batch.
                 continue
             if output.finish_reason == "error":
-                self._error = _error(output.failure or Failure("internal", "The engine gave no cause."))
+                self._error = failure_error(output.failure)
                 self.close()
                 return
             if delta := choice.push(output):
@@ -117,7 +117,8 @@ class Generation:
                         self._submission.abort(output.request_id)
 
 
-def _error(failure: Failure) -> APIError:
+def failure_error(failure: Failure | None) -> APIError:
+    failure = failure or Failure("internal", "The engine gave no cause.")
     if failure.kind == "invalid":
         return BadRequestError(failure.message)
     if failure.kind == "overloaded":

@@ -3,36 +3,54 @@
 import asyncio
 import secrets
 import time
+from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 
 import msgspec
 from msgspec.structs import replace
 
 from cluster.config import ServerConfig
+from cluster.images.pictures import Picture, PictureLoader, read_preprocessor
+from cluster.images.sources import Fetcher
+from cluster.model_files import read_json
+from cluster.pipeline.caller import LOCAL, Caller
 from cluster.pipeline.choice import Choice
 from cluster.pipeline.defaults import read_defaults, read_eos_token_ids
 from cluster.pipeline.generation import Generation
 from cluster.pipeline.parameters import sampling_params
+from cluster.pipeline.pooling_files import read_pooling_files
 from cluster.pipeline.prompts import Prompt, chat_prompt, completion_prompts
 from cluster.pipeline.thinking import thinking_after
 from cluster.pipeline.tools import ToolUse, tool_use
-from cluster.routing.interface import Engines, NoEngineError
+from cluster.routing.interface import Engines, NoEngineError, Submission
 from cluster.text.reply import ReplySyntax
-from cluster.text.template import ChatTemplate, content_text
+from cluster.text.template import ChatTemplate, content_text, image_urls
 from cluster.text.tokenizer import Tokenizer, read_tokenizer_files
 from cownose.errors import BadRequestError, UnavailableError
 from cownose.requests import ChatRequest, CompletionRequest, GenerationRequest
 from cownose.responses import TokenizerInfo
 from cownose.sampling import Thinking
 from engine_core.errors import StartupError
-from engine_core.messages import EngineInfo, NewRequest
+from engine_core.messages import Adapter, EngineInfo, NewRequest, Task
 from sampling.processors.registry import ProcessorRegistry
 from workers.download import model_folder
 
 _TIER_PRIORITIES: dict[str | None, float] = {"priority": -1.0, "flex": 1.0}
+_ROUTES: dict[Task, str] = {
+    "generate": "generates text: use /v1/chat/completions or /v1/completions",
+    "embed": "is an embedding model: use /v1/embeddings",
+    "score": "is a reranker: use /v1/rerank",
+}
 _MAX_CALL_BYTES = 48 * 2**20
 _MAX_INLINE_BYTES = 2048
 """A request up to this size is prepared in about a millisecond, which is not worth a thread."""
+
+
+class _ProcessorTemplate(msgspec.Struct):
+    """Where vision models from before `chat_template.jinja` keep theirs."""
+
+    chat_template: str | None = None
 
 
 class ServedModel:
@@ -45,28 +63,31 @@ class ServedModel:
         folder = model_folder(config.model, config.revision, weights=False)
         self._defaults = read_defaults(folder, config.override_generation_config)
         files = read_tokenizer_files(folder)
-        source = _read_template(config.chat_template) if config.chat_template else files.chat_template
-        self.tokenizer = Tokenizer(files.definition, source or "")
-        self.template = ChatTemplate(source, self.tokenizer, files.special_tokens) if source else None
+        own_source = files.chat_template or read_json(folder / "chat_template.json", _ProcessorTemplate).chat_template
+        source = _read_template(config.chat_template) if config.chat_template else own_source
+        self.pooling_files = read_pooling_files(folder)
+        self.tokenizer = Tokenizer(files.definition, source or "", lowercases=self.pooling_files.lowercases)
+        preprocessor, fetcher = read_preprocessor(folder), Fetcher(config.allowed_media_domains)
+        self._pictures = PictureLoader(preprocessor, fetcher) if preprocessor else None
+        image_token = preprocessor.placeholder if preprocessor else None
+        self.template = ChatTemplate(source, self.tokenizer, files.special_tokens, image_token) if source else None
         bos, eos, pad, unk = (files.special_tokens.get(f"{name}_token") for name in ("bos", "eos", "pad", "unk"))
         self.tokenizer_info = TokenizerInfo(bos, eos, pad, unk, source)
         self._eos_token_ids = sorted(
             id_ for id_ in {files.eos_token_id, *read_eos_token_ids(folder)} if id_ is not None
         )
 
-    async def generate(self, request: ChatRequest | CompletionRequest) -> Generation:
+    async def generate(
+        self, request: ChatRequest | CompletionRequest, caller: Caller = LOCAL, adapter: Adapter | None = None
+    ) -> Generation:
         """Return once the engines have accepted every choice. Raises `APIError`, and then leaves nothing running."""
         call_id = secrets.token_hex(16)
-        try:
-            info = await self.engines.info()
-            if _is_quick_to_prepare(request):
-                requests, choices = self._prepare(call_id, request, info)
-            else:
-                requests, choices = await asyncio.to_thread(self._prepare, call_id, request, info)
-            submission = await self.engines.submit(requests)
-        except NoEngineError as error:
-            raise UnavailableError(str(error) or "No engine is up.") from None
-        generation = Generation(call_id, submission, choices, request.n or 1)
+        info = await self.info("generate")
+        pictures = await self.pictures(request, caller) if isinstance(request, ChatRequest) else []
+        prepare = partial(self._prepare, caller.engine_id_prefix(call_id), request, pictures, info, caller, adapter)
+        is_quick = not pictures and _is_quick_to_prepare(request)
+        requests, choices = prepare() if is_quick else await asyncio.to_thread(prepare)
+        generation = Generation(call_id, await self.submit(requests), choices, request.n or 1)
         try:
             await generation.wait_until_accepted()
         except BaseException:
@@ -74,10 +95,46 @@ class ServedModel:
             raise
         return generation
 
+    async def info(self, task: Task | None = None) -> EngineInfo:
+        """Raises `APIError` if no engine comes up, or if the model is not for `task`."""
+        try:
+            info = await self.engines.info()
+        except NoEngineError as error:
+            raise _unavailable(error) from None
+        if task and task != info.task:
+            raise BadRequestError(f"{self.config.name} {_ROUTES[info.task]}.", "model", code="wrong_task")
+        return info
+
+    async def submit(self, requests: Sequence[NewRequest]) -> Submission:
+        try:
+            return await self.engines.submit(requests)
+        except NoEngineError as error:
+            raise _unavailable(error) from None
+
+    async def pictures(self, request: ChatRequest, caller: Caller) -> list[Picture]:
+        if not (urls := image_urls(request.messages)):
+            return []
+        if self._pictures is None:
+            _, param = urls[0]
+            raise BadRequestError(f"`{param}` has an image, but {self.config.name} is served for text only.", param)
+        return await self._pictures.load(urls, (caller.tenant, request.cache_salt or ""), caller.hold)
+
+    def priority(self, given: float | None, tier: str | None, caller: Caller) -> float:
+        """As engines take it, lower first, and no better than the caller is allowed."""
+        sign = -1.0 if self.config.priority_order == "higher_first" else 1.0
+        priority = _TIER_PRIORITIES.get(tier, 0.0) if given is None else 0.0 + sign * given
+        return priority if caller.best_priority is None else max(priority, 0.0 + sign * caller.best_priority)
+
     def _prepare(
-        self, call_id: str, request: ChatRequest | CompletionRequest, info: EngineInfo
+        self,
+        id_prefix: str,
+        request: ChatRequest | CompletionRequest,
+        pictures: Sequence[Picture],
+        info: EngineInfo,
+        caller: Caller,
+        adapter: Adapter | None,
     ) -> tuple[list[NewRequest], dict[str, Choice]]:
-        prompts = self._prompts(request, info)
+        prompts = self._prompts(request, pictures, info)
         chat = request if isinstance(request, ChatRequest) else None
         tools = tool_use(chat, self.template.tool_format) if chat and self.template else None
         starts_reply = chat is not None and not chat.continue_final_message
@@ -98,23 +155,21 @@ class ServedModel:
             for choice in range(request.n or 1):
                 index = len(requests)
                 new_request = NewRequest(
-                    id=f"{call_id}-{index}",
+                    id=f"{id_prefix}{index}",
                     prompt_token_ids=prompt.token_ids,
                     sampling=sampling,
                     eos_token_ids=eos_token_ids,
                     choice=choice,
-                    priority=self._priority(request),
+                    priority=self.priority(request.priority, request.service_tier, caller),
+                    tenant=caller.tenant,
                     cache_salt=request.cache_salt or "",
                     predicted_token_ids=predicted_token_ids,
+                    images=prompt.images,
+                    adapter=adapter,
                 )
                 requests.append(new_request)
                 choices[new_request.id] = Choice(index, prompt, request, self.tokenizer, syntax)
         return requests, choices
-
-    def _priority(self, request: GenerationRequest) -> float:
-        if request.priority is None:
-            return _TIER_PRIORITIES.get(request.service_tier, 0.0)
-        return 0.0 - request.priority if self.config.priority_order == "higher_first" else request.priority
 
     def _syntax(self, thinking: Thinking | None, tools: ToolUse | None) -> ReplySyntax | None:
         """None for a reply that can only be text, which then needs no parser."""
@@ -129,9 +184,11 @@ class ServedModel:
             syntax = replace(syntax, tool_format=tools.format, tools=tools.schemas, max_calls=tools.max_calls)
         return syntax
 
-    def _prompts(self, request: ChatRequest | CompletionRequest, info: EngineInfo) -> list[Prompt]:
+    def _prompts(
+        self, request: ChatRequest | CompletionRequest, pictures: Sequence[Picture], info: EngineInfo
+    ) -> list[Prompt]:
         if isinstance(request, ChatRequest):
-            return [chat_prompt(request, self.template, self.tokenizer, info)]
+            return [chat_prompt(request, self.template, pictures, self.tokenizer, info)]
         return completion_prompts(request, self.tokenizer, info)
 
     def _predicted_token_ids(self, request: GenerationRequest, info: EngineInfo) -> list[int]:
@@ -141,6 +198,10 @@ class ServedModel:
         text = content_text(request.prediction["content"], "prediction.content")
         token_ids = self.tokenizer.encode(text[: info.max_model_len * self.tokenizer.max_token_bytes])
         return [id_ for id_ in token_ids[: info.max_model_len] if id_ < info.vocab_size]
+
+
+def _unavailable(error: NoEngineError) -> UnavailableError:
+    return UnavailableError(str(error) or "No engine is up.")
 
 
 def _is_quick_to_prepare(request: GenerationRequest) -> bool:
@@ -153,6 +214,7 @@ def _check_size(request: GenerationRequest, prompts: list[Prompt], shared: objec
     if (n := request.n or 1) * len(prompts) == 1:
         return
     prompt_bytes = len(msgspec.msgpack.encode([prompt.token_ids for prompt in prompts]))
+    prompt_bytes += sum(len(image.pixels) for prompt in prompts for image in prompt.images)
     if n * (prompt_bytes + len(prompts) * len(msgspec.msgpack.encode(shared))) > _MAX_CALL_BYTES:
         message = f"The choices, each with its prompt and parameters, take over {_MAX_CALL_BYTES // 2**20} MiB."
         raise BadRequestError(f"{message} Lower `n`, or send fewer prompts.", "n")

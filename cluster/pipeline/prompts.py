@@ -1,14 +1,15 @@
 """Turns a request's messages or prompts into token ids that fit the model."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 
 from msgspec import Struct
 
+from cluster.images.pictures import Picture, placed
 from cluster.text.template import ChatTemplate
 from cluster.text.tokenizer import Tokenizer
 from cownose.errors import BadRequestError, ContextLengthError
 from cownose.requests import ChatRequest, CompletionRequest
-from engine_core.messages import EngineInfo
+from engine_core.messages import EngineInfo, Image
 
 MAX_CHOICES = 1024
 """In one call: its prompts times `n`."""
@@ -18,6 +19,7 @@ class Prompt(Struct, frozen=True):
     token_ids: list[int]
     text: str | None = None
     """As the caller gave it, if it came as text."""
+    images: tuple[Image, ...] = ()
 
 
 def check_token_ids(token_ids: Collection[int], vocab_size: int, param: str) -> None:
@@ -26,7 +28,7 @@ def check_token_ids(token_ids: Collection[int], vocab_size: int, param: str) -> 
         raise BadRequestError(message, param)
 
 
-def chat_text(request: ChatRequest, template: ChatTemplate | None) -> str:
+def chat_text(request: ChatRequest, template: ChatTemplate | None, pictures: Sequence[Picture]) -> str:
     """The one place where a conversation becomes a prompt."""
     if template is None:
         message = "This model has no chat template. Use /v1/completions, or serve it with --chat-template."
@@ -38,18 +40,33 @@ def chat_text(request: ChatRequest, template: ChatTemplate | None) -> str:
     variables = request.chat_template_kwargs or {}
     if effort := request.reasoning_effort:
         variables = {"reasoning_effort": effort, "enable_thinking": effort != "none"} | variables
-    return template.render(
+    text = template.render(
         request.messages,
         variables,
         () if request.tool_choice == "none" else request.tools or (),
         add_generation_prompt=not continues and request.add_generation_prompt is not False,
         continue_final_message=continues,
     )
+    if not template.image_token:
+        return text
+    first, *rest = text.split(template.image_token)
+    if len(rest) != len(pictures):
+        raise BadRequestError(f"The chat template wrote {len(rest)} images for the {len(pictures)} given.", "messages")
+    return first + "".join(picture.text + after for picture, after in zip(pictures, rest, strict=True))
 
 
-def chat_prompt(request: ChatRequest, template: ChatTemplate | None, tokenizer: Tokenizer, info: EngineInfo) -> Prompt:
-    text = chat_text(request, template)
-    return Prompt(_encode(text, tokenizer, info, "messages", add_special_tokens=bool(request.add_special_tokens)))
+def chat_prompt(
+    request: ChatRequest,
+    template: ChatTemplate | None,
+    pictures: Sequence[Picture],
+    tokenizer: Tokenizer,
+    info: EngineInfo,
+) -> Prompt:
+    text = chat_text(request, template, pictures)
+    token_ids = _encode(text, tokenizer, info, "messages", add_special_tokens=bool(request.add_special_tokens))
+    if pictures and template and template.image_token:
+        return Prompt(token_ids, images=placed(pictures, token_ids, tokenizer.added_ids[template.image_token]))
+    return Prompt(token_ids)
 
 
 def completion_prompts(request: CompletionRequest, tokenizer: Tokenizer, info: EngineInfo) -> list[Prompt]:

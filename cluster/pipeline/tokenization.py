@@ -1,7 +1,9 @@
 """Tokenizes and detokenizes for clients, exactly as for a request to generate. Both can take a while."""
 
+import asyncio
 from collections.abc import Sequence
 
+from cluster.pipeline.caller import Caller
 from cluster.pipeline.model import ServedModel
 from cluster.pipeline.prompts import chat_text, check_token_ids
 from cluster.text.detokenizer import Detokenizer
@@ -12,9 +14,10 @@ MAX_TOKENIZED_BYTES = 2 * 2**20
 """The tokenizer needs up to two hundred times a text's size in memory."""
 
 
-def tokenize(model: ServedModel, request: TokenizeRequest) -> list[int]:
+async def tokenize(model: ServedModel, request: TokenizeRequest, caller: Caller) -> list[int]:
     if request.prompt is not None and request.messages is None:
-        return _encode(model, request.prompt, "prompt", add_special_tokens=request.add_special_tokens is not False)
+        adds = request.add_special_tokens is not False
+        return await asyncio.to_thread(_encode, model, request.prompt, "prompt", add_special_tokens=adds)
     if request.prompt is not None or request.messages is None:
         raise BadRequestError("Give either `prompt` or `messages`.", "prompt")
     chat = ChatRequest(
@@ -25,12 +28,14 @@ def tokenize(model: ServedModel, request: TokenizeRequest) -> list[int]:
         continue_final_message=request.continue_final_message,
         add_special_tokens=request.add_special_tokens,
     )
-    return tokenize_chat(model, chat)
+    return await tokenize_chat(model, chat, caller)
 
 
-def tokenize_chat(model: ServedModel, request: ChatRequest) -> list[int]:
-    text = chat_text(request, model.template)
-    return _encode(model, text, "messages", add_special_tokens=bool(request.add_special_tokens))
+async def tokenize_chat(model: ServedModel, request: ChatRequest, caller: Caller) -> list[int]:
+    text = await asyncio.to_thread(chat_text, request, model.template, await model.pictures(request, caller))
+    return await asyncio.to_thread(
+        _encode, model, text, "messages", add_special_tokens=bool(request.add_special_tokens)
+    )
 
 
 def detokenize(model: ServedModel, token_ids: Sequence[int]) -> str:

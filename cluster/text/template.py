@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterable, Mapping, Sequence
+from itertools import groupby
 from typing import Any
 
 from jinja2 import TemplateSyntaxError
@@ -31,12 +32,29 @@ def content_text(content: str | list[ContentPart] | None, param: str) -> str:
     texts = []
     for part in content:
         if part["type"] not in ("text", "refusal"):
-            raise BadRequestError(f"`{param}` has a part of type {part['type'][:40]!r}; only text is supported.", param)
+            raise BadRequestError(f"`{param}` has a part of type {part['type'][:40]!r}, which is not supported.", param)
         text = part.get("text") if part["type"] == "text" else part.get("refusal")
         if text is None:
             raise BadRequestError(f"`{param}` has a part with no `{part['type']}`.", param)
         texts.append(text)
     return "\n".join(texts)
+
+
+def image_urls(messages: Sequence[Message]) -> list[tuple[str, str]]:
+    """The URL of each image, with the field that holds it."""
+    urls = []
+    for index, message in enumerate(messages):
+        content = message.get("content")
+        for part in filter(_is_image, content) if isinstance(content, list) else ():
+            given, param = part.get("image_url"), f"messages[{index}].content"
+            if not (url := given["url"] if isinstance(given, dict) else given):
+                raise BadRequestError(f"`{param}` has an image with no `image_url`.", param)
+            urls.append((url, param))
+    return urls
+
+
+def _is_image(part: ContentPart) -> bool:
+    return part["type"] == "image_url"
 
 
 class _Escaper:
@@ -72,13 +90,21 @@ class _Escaper:
 
 
 class ChatTemplate:
-    def __init__(self, source: str, tokenizer: Tokenizer, special_tokens: Mapping[str, Any]) -> None:
-        """`special_tokens` are the variables, such as `bos_token`, that the template expects."""
+    def __init__(
+        self, source: str, tokenizer: Tokenizer, special_tokens: Mapping[str, Any], image_token: str | None = None
+    ) -> None:
+        """`special_tokens` are the variables, such as `bos_token`, that the template expects.
+
+        A vision model's template writes `image_token` for each image.
+        """
+        if image_token and image_token not in tokenizer.special_tokens:
+            raise StartupError(f"The tokenizer lacks the special token {image_token}, which stands for an image.")
         try:
             render_jinja_template([], chat_template=source)
         except TemplateSyntaxError as error:
             raise StartupError(f"The chat template is not valid Jinja: line {error.lineno}: {error.message}") from None
         self._source = source
+        self.image_token = image_token
         self._special_tokens = special_tokens
         self._knows_developer = re.search("""["']developer["']""", source) is not None
         self._escape = _Escaper(tokenizer.control_tokens)
@@ -118,6 +144,8 @@ class ChatTemplate:
         )
 
     def _run(self, conversation: list[dict[str, Any]], tools: list[Any], /, **variables: Any) -> str:
+        if token := self.image_token:
+            conversation = [message | {"content": _parts(message["content"], token)} for message in conversation]
         try:
             # transformers annotates the result as a string, but it is the texts and their assistant spans.
             texts = render_jinja_template(
@@ -133,12 +161,30 @@ class ChatTemplate:
         escape = self._escape_assistant if role == "assistant" else self._escape
         fields = {key: escape(value) for key, value in message.items() if key in _TEXT_FIELDS and value}
         fields["role"] = "system" if role == "developer" and not self._knows_developer else role
-        fields["content"] = escape(content_text(message.get("content"), f"{param}.content"))
+        fields["content"] = self._content(message.get("content"), escape, f"{param}.content")
         if reasoning := message.get("reasoning") or message.get("reasoning_content"):
             fields["reasoning"] = fields["reasoning_content"] = escape(reasoning)
         if calls := message.get("tool_calls"):
             fields["tool_calls"] = [self._escape(_call(call)) for call in calls]
         return fields
+
+    def _content(self, content: str | list[ContentPart] | None, escape: _Escaper, param: str) -> str:
+        """Until the template runs, an image is its token in the text, where no caller's text can spell one."""
+        if not (self.image_token and isinstance(content, list)):
+            return str(escape(content_text(content, param)))
+        runs = ((is_image, list(run)) for is_image, run in groupby(content, _is_image))
+        return "".join(
+            self.image_token * len(run) if is_image else escape(content_text(run, param)) for is_image, run in runs
+        )
+
+
+def _parts(content: str, image_token: str) -> list[dict[str, str]]:
+    """The content as a vision model's template expects it. Some print nothing for a plain string."""
+    first, *rest = content.split(image_token)
+    parts = [{"type": "text", "text": first}] if first or not rest else []
+    for text in rest:
+        parts += [{"type": "image"}, {"type": "text", "text": text}] if text else [{"type": "image"}]
+    return parts
 
 
 def _tool(tool: Tool) -> dict[str, Any]:

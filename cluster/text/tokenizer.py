@@ -3,8 +3,9 @@
 import re
 import subprocess
 import sys
+from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import msgspec
 import tokenizers
@@ -33,10 +34,20 @@ def read_tokenizer_files(folder: Path) -> TokenizerFiles:
     return msgspec.json.decode(run.stdout, type=TokenizerFiles)
 
 
-class Tokenizer:
-    """Byte-level BPE, or SentencePiece-style with byte fallback. Safe to share between threads."""
+class PairFrame(NamedTuple):
+    """The special tokens around two texts that are encoded as a pair."""
 
-    def __init__(self, definition: str, control_text: str = "") -> None:
+    before: list[int]
+    between: list[int]
+    after: list[int]
+    first_segment_extra: int | None
+    """How many of them are in the first segment. None if the tokenizer marks no segments."""
+
+
+class Tokenizer:
+    """Byte-level BPE, SentencePiece-style with byte fallback, or WordPiece. Safe to share between threads."""
+
+    def __init__(self, definition: str, control_text: str = "", *, lowercases: bool = False) -> None:
         """An added token is a control token if it is marked special or `control_text`, a template, holds it."""
         parts = msgspec.json.decode(definition)
         added = parts["added_tokens"]
@@ -46,11 +57,12 @@ class Tokenizer:
             for token in added
             if not token["special"] and token["content"].strip() and token["content"] in control_text
         ]
-        self._backend = _backend(parts, set(self.control_tokens))
+        self._backend = _backend(parts, set(self.control_tokens), lowercases)
 
         decoders = _decoders(parts["decoder"])
         self.adds_leading_space = any(
-            step["type"] == "Strip" or (step["type"] == "Metaspace" and step["prepend_scheme"] != "never")
+            step["type"] in ("Strip", "WordPiece")
+            or (step["type"] == "Metaspace" and step["prepend_scheme"] != "never")
             for step in decoders
         )
         """Whether a text's first token gets a space that the text does not have."""
@@ -65,6 +77,24 @@ class Tokenizer:
         # Unlike `encode`, the batch call releases the GIL and computes no offsets.
         ids: list[int] = self._backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids
         return ids
+
+    def encode_batch(self, texts: list[str]) -> list[list[int]]:
+        """On all cores, without the GIL, and with no special tokens added."""
+        return [encoding.ids for encoding in self._backend.encode_batch_fast(texts, add_special_tokens=False)]
+
+    @cached_property
+    def single_frame(self) -> tuple[list[int], list[int]]:
+        """The special tokens that go before and after a text."""
+        encoding = self._backend.encode("a")
+        start, end = _span(encoding, 0)
+        return encoding.ids[:start], encoding.ids[end:]
+
+    @cached_property
+    def pair_frame(self) -> PairFrame:
+        encoding = self._backend.encode("a", "b")
+        ids, (start, end), (second_start, second_end) = encoding.ids, _span(encoding, 0), _span(encoding, 1)
+        extra = encoding.type_ids.index(1) - (end - start) if 1 in encoding.type_ids else None
+        return PairFrame(ids[:start], ids[end:second_start], ids[second_end:], extra)
 
     def encode_fragment(self, text: str) -> list[int]:
         """Encode text that stands inside a longer one, where it gets no leading space."""
@@ -87,10 +117,16 @@ class Tokenizer:
             return "bytes:" + "".join(f"\\x{byte:02x}" for byte in data)
 
 
-def _backend(parts: dict[str, Any], control_tokens: set[str]) -> Any:
+def _span(encoding: Any, sequence: int) -> tuple[int, int]:
+    start = encoding.sequence_ids.index(sequence)
+    return start, start + encoding.sequence_ids.count(sequence)
+
+
+def _backend(parts: dict[str, Any], control_tokens: set[str], lowercases: bool) -> Any:
     """Build the tokenizer so that it honours `BREAK`, and never truncates or pads."""
     delete_break = {"type": "Replace", "pattern": {"String": BREAK}, "content": ""}
-    normalizer = {"type": "Sequence", "normalizers": [delete_break, *filter(None, [parts["normalizer"]])]}
+    steps = [delete_break, lowercases and {"type": "Lowercase"}, parts["normalizer"]]
+    normalizer = {"type": "Sequence", "normalizers": list(filter(None, steps))}
     added = [
         token | {"normalized": False} if token["content"] in control_tokens else token
         for token in parts["added_tokens"]
@@ -119,4 +155,6 @@ def _token_bytes(vocabulary: dict[str, int], decoders: set[str]) -> dict[int, by
             id_: bytes.fromhex(piece[3:5]) if byte_piece.fullmatch(piece) else piece.replace("▁", " ").encode()
             for piece, id_ in vocabulary.items()
         }
-    raise StartupError("The tokenizer is not supported: it is neither byte-level BPE nor SentencePiece-style.")
+    if "WordPiece" in decoders:
+        return {id_: (piece[2:] if piece[:2] == "##" else " " + piece).encode() for piece, id_ in vocabulary.items()}
+    raise StartupError("The tokenizer is not supported: it is not byte-level BPE, SentencePiece-style or WordPiece.")

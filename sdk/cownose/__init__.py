@@ -16,16 +16,19 @@ from cownose.errors import (
     TransportError,
     UnavailableError,
 )
+from cownose.images import image
 from cownose.processors import DisallowedTokens, NoRepeatNgram, ProcessorSpec, ThinkingBudget
-from cownose.requests import ChatRequest, CompletionRequest, Message, Tool
+from cownose.requests import ChatRequest, CompletionRequest, EmbeddingRequest, Message, RerankRequest, Tool
 from cownose.responses import (
     ChatChunk,
     ChatCompletion,
     ClusterStatus,
     Completion,
+    Embeddings,
     EngineStatus,
     Model,
     ProcessorInfo,
+    Ranking,
     TokenizerInfo,
     ToolCall,
     Usage,
@@ -50,6 +53,8 @@ __all__ = [
     "ContextLengthError",
     "CownoseError",
     "DisallowedTokens",
+    "EmbeddingRequest",
+    "Embeddings",
     "EngineStatus",
     "Message",
     "Model",
@@ -59,6 +64,8 @@ __all__ = [
     "OverloadedError",
     "ProcessorInfo",
     "ProcessorSpec",
+    "Ranking",
+    "RerankRequest",
     "ServerError",
     "ThinkingBudget",
     "TokenizerInfo",
@@ -68,5 +75,6 @@ __all__ = [
     "TransportError",
     "UnavailableError",
     "Usage",
+    "image",
     "tool",
 ]

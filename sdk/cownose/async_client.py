@@ -3,14 +3,24 @@
 import asyncio
 from collections.abc import AsyncGenerator, AsyncIterator, Sequence
 from contextlib import AbstractAsyncContextManager, aclosing, asynccontextmanager
+from os import PathLike
 from typing import Any, Self, TypeVar
 
 import httpx
 
 from cownose import calls, schemas
 from cownose.calls import Attempts, Call, EventReader, takes_fields_of
-from cownose.requests import ChatRequest, CompletionRequest, Message, TokenizeRequest
-from cownose.responses import ChatCompletion, ClusterStatus, Completion, Model, ProcessorInfo, TokenizerInfo
+from cownose.requests import ChatRequest, CompletionRequest, EmbeddingRequest, Message, RerankRequest, TokenizeRequest
+from cownose.responses import (
+    ChatCompletion,
+    ClusterStatus,
+    Completion,
+    Embeddings,
+    Model,
+    ProcessorInfo,
+    Ranking,
+    TokenizerInfo,
+)
 from cownose.streams import AsyncChatStream
 
 T = TypeVar("T")
@@ -54,6 +64,14 @@ class AsyncClient:
     def stream_completion(self, request: CompletionRequest) -> AbstractAsyncContextManager[AsyncIterator[Completion]]:
         return self._stream(calls.complete(request, stream=True))
 
+    @takes_fields_of(EmbeddingRequest)
+    async def embed(self, request: EmbeddingRequest) -> Embeddings:
+        return await self._fetch(calls.embed(request))
+
+    @takes_fields_of(RerankRequest)
+    async def rerank(self, request: RerankRequest) -> Ranking:
+        return await self._fetch(calls.rerank(request))
+
     @takes_fields_of(TokenizeRequest)
     async def tokenize(self, request: TokenizeRequest) -> list[int]:
         return (await self._fetch(calls.tokenize(request))).tokens
@@ -66,6 +84,12 @@ class AsyncClient:
 
     async def models(self) -> list[Model]:
         return (await self._fetch(calls.MODELS)).data
+
+    async def load_adapter(self, name: str, source: str | PathLike[str], *, model: str | None = None) -> Model:
+        return await self._fetch(calls.load_adapter(name, source, model))
+
+    async def unload_adapter(self, name: str) -> Model:
+        return await self._fetch(calls.unload_adapter(name))
 
     async def logits_processors(self) -> list[ProcessorInfo]:
         return (await self._fetch(calls.LOGITS_PROCESSORS)).data

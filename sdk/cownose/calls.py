@@ -5,25 +5,38 @@ import random
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from os import PathLike, fspath
 from typing import Any, Concatenate, Generic, ParamSpec, TypeVar
-from urllib.parse import urlencode
+from urllib.parse import quote, urlencode
 
 import httpx
 import msgspec
 
 from cownose import errors
-from cownose.requests import ChatRequest, CompletionRequest, DetokenizeRequest, StreamOptions, TokenizeRequest
+from cownose.requests import (
+    AdapterRequest,
+    ChatRequest,
+    CompletionRequest,
+    DetokenizeRequest,
+    EmbeddingRequest,
+    PoolingRequest,
+    RerankRequest,
+    StreamOptions,
+    TokenizeRequest,
+)
 from cownose.responses import (
     ChatChunk,
     ChatCompletion,
     ClusterStatus,
     Completion,
     Detokenization,
+    Embeddings,
     ErrorDetail,
     ErrorResponse,
     Listing,
     Model,
     ProcessorInfo,
+    Ranking,
     Tokenization,
     TokenizerInfo,
 )
@@ -80,10 +93,11 @@ class Call(Generic[T]):
     answer_type: type[T]
     """Of the body, or of each event in a stream."""
     body: bytes | None = None
+    deletes: bool = False
 
     def request(self, http: httpx.Client | httpx.AsyncClient) -> httpx.Request:
         if self.body is None:
-            return http.build_request("GET", self.path)
+            return http.build_request("DELETE" if self.deletes else "GET", self.path)
         return http.build_request("POST", self.path, content=self.body, headers={"content-type": "application/json"})
 
     def decode(self, data: bytes) -> T:
@@ -129,14 +143,36 @@ def complete(request: CompletionRequest, *, stream: bool) -> Call[Completion]:
     return Call("/v1/completions", Completion, _body(request, stream=stream))
 
 
+def embed(request: EmbeddingRequest) -> Call[Embeddings]:
+    """In base64 unless told otherwise, which is a quarter of the size."""
+    request = msgspec.structs.replace(request, encoding_format=request.encoding_format or "base64")
+    return Call("/v1/embeddings", Embeddings, _encode(request))
+
+
+def rerank(request: RerankRequest) -> Call[Ranking]:
+    return Call("/v1/rerank", Ranking, _encode(request))
+
+
+def load_adapter(name: str, source: str | PathLike[str], model: str | None) -> Call[Model]:
+    return Call("/admin/adapters", Model, msgspec.json.encode(AdapterRequest(name, fspath(source), model)))
+
+
+def unload_adapter(name: str) -> Call[Model]:
+    return Call(f"/admin/adapters/{quote(name, safe='')}", Model, deletes=True)
+
+
 def _body(request: ChatRequest | CompletionRequest, *, stream: bool) -> bytes:
     if request.stream and not stream:
         raise TypeError("To stream, call `stream_chat` or `stream_completion`.")
+    return _encode(msgspec.structs.replace(request, stream=stream))
+
+
+def _encode(request: ChatRequest | CompletionRequest | PoolingRequest) -> bytes:
     for name in request.__struct_fields__:
         # JSON would turn it into null, which means absent.
         if isinstance(value := getattr(request, name), float) and not math.isfinite(value):
             raise errors.BadRequestError(f"`{name}` must be finite.", name)
-    return msgspec.json.encode(msgspec.structs.replace(request, stream=stream))
+    return msgspec.json.encode(request)
 
 
 def api_error(response: httpx.Response, frame: bytes | None = None) -> errors.APIError:

@@ -3,14 +3,24 @@
 import time
 from collections.abc import Generator, Iterator, Sequence
 from contextlib import AbstractContextManager, closing, contextmanager
+from os import PathLike
 from typing import Any, Self, TypeVar
 
 import httpx
 
 from cownose import calls, schemas
 from cownose.calls import Attempts, Call, EventReader, takes_fields_of
-from cownose.requests import ChatRequest, CompletionRequest, Message, TokenizeRequest
-from cownose.responses import ChatCompletion, ClusterStatus, Completion, Model, ProcessorInfo, TokenizerInfo
+from cownose.requests import ChatRequest, CompletionRequest, EmbeddingRequest, Message, RerankRequest, TokenizeRequest
+from cownose.responses import (
+    ChatCompletion,
+    ClusterStatus,
+    Completion,
+    Embeddings,
+    Model,
+    ProcessorInfo,
+    Ranking,
+    TokenizerInfo,
+)
 from cownose.streams import ChatStream
 
 T = TypeVar("T")
@@ -59,6 +69,16 @@ class Client:
         """Like `complete`, as a context manager that gives the events. Leaving it aborts the request."""
         return self._stream(calls.complete(request, stream=True))
 
+    @takes_fields_of(EmbeddingRequest)
+    def embed(self, request: EmbeddingRequest) -> Embeddings:
+        """Embed `input`. Takes the fields of `EmbeddingRequest`."""
+        return self._fetch(calls.embed(request))
+
+    @takes_fields_of(RerankRequest)
+    def rerank(self, request: RerankRequest) -> Ranking:
+        """Order `documents` by how well they answer `query`. Takes the fields of `RerankRequest`."""
+        return self._fetch(calls.rerank(request))
+
     @takes_fields_of(TokenizeRequest)
     def tokenize(self, request: TokenizeRequest) -> list[int]:
         """The token ids of `prompt`, or of `messages`. Takes the fields of `TokenizeRequest`."""
@@ -72,6 +92,13 @@ class Client:
 
     def models(self) -> list[Model]:
         return self._fetch(calls.MODELS).data
+
+    def load_adapter(self, name: str, source: str | PathLike[str], *, model: str | None = None) -> Model:
+        """Serve the adapter at `source`, a folder on the server or a Hub name, as `name`. Needs an admin key."""
+        return self._fetch(calls.load_adapter(name, source, model))
+
+    def unload_adapter(self, name: str) -> Model:
+        return self._fetch(calls.unload_adapter(name))
 
     def logits_processors(self) -> list[ProcessorInfo]:
         return self._fetch(calls.LOGITS_PROCESSORS).data

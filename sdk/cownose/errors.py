@@ -89,7 +89,7 @@ class NotFoundError(APIError):
 
 
 class OverloadedError(APIError):
-    """The queue was full, and this request was the least urgent."""
+    """The router was full, or an engine's queue was and this request was the least urgent."""
 
     status = 429
     type = "rate_limit_error"

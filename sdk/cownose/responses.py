@@ -1,10 +1,12 @@
 """The responses of the HTTP API. A field with no default is always sent, even when it is null."""
 
+import struct
+from base64 import b64decode
 from typing import Any, Generic, Literal, TypeVar
 
 from msgspec import Struct, json, to_builtins
 
-from cownose.requests import Message
+from cownose.requests import Document, Message
 
 FinishReason = Literal["stop", "length", "tool_calls", "abort"]
 Item = TypeVar("Item")
@@ -209,6 +211,51 @@ class Completion(Struct, omit_defaults=True, tag_field="object", tag="text_compl
         return self.choices[0].text if self.choices else ""
 
 
+class PoolingUsage(Struct):
+    prompt_tokens: int
+    total_tokens: int
+
+
+class Embedding(Struct, tag_field="object", tag="embedding"):
+    index: int
+    embedding: list[float] | str
+    """As a string, it is little-endian float32 in base64."""
+
+    @property
+    def vector(self) -> list[float]:
+        if isinstance(self.embedding, list):
+            return self.embedding
+        data = b64decode(self.embedding)
+        return list(struct.unpack(f"<{len(data) // 4}f", data))
+
+
+class Embeddings(Struct, tag_field="object", tag="list"):
+    id: str
+    model: str
+    data: list[Embedding]
+    usage: PoolingUsage
+
+    @property
+    def vectors(self) -> list[list[float]]:
+        """One for each input, in order."""
+        return [each.vector for each in self.data]
+
+
+class RankedDocument(Struct, omit_defaults=True):
+    index: int
+    """In the request's `documents`."""
+    relevance_score: float
+    document: Document | None = None
+
+
+class Ranking(Struct):
+    id: str
+    model: str
+    results: list[RankedDocument]
+    """Best first."""
+    usage: PoolingUsage
+
+
 class Tokenization(Struct):
     count: int
     max_model_len: int | None
@@ -235,6 +282,8 @@ class Model(Struct, tag_field="object", tag="model"):
     root: str
     max_model_len: int | None
     """None while no engine is up."""
+    parent: str | None = None
+    """An adapter's base model."""
 
 
 class ProcessorInfo(Struct):

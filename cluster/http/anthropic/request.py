@@ -2,7 +2,14 @@
 
 from typing import Any, Literal
 
-from cluster.http.anthropic.types import InputBlock, MessagesRequest, MessagesTool, MessagesToolChoice, Turn
+from cluster.http.anthropic.types import (
+    InputBlock,
+    MessagesRequest,
+    MessagesTool,
+    MessagesToolChoice,
+    ResultBlock,
+    Turn,
+)
 from cluster.http.body import check_depth, decode
 from cluster.text.template import content_text
 from cownose.errors import BadRequestError
@@ -61,11 +68,10 @@ def _messages(turn: Turn, param: str) -> list[Message]:
         return [{"role": turn.role, "content": turn.content}]
     results: list[Message] = []
     calls: list[EarlierCall] = []
-    texts, thoughts = [], []
+    parts: list[ContentPart] = []
+    thoughts = []
     for block in turn.content:
         match block["type"]:
-            case "text":
-                texts.append(_field(block, "text", param))
             case "thinking":
                 thoughts.append(_field(block, "thinking", param))
             case "tool_use":
@@ -73,22 +79,46 @@ def _messages(turn: Turn, param: str) -> list[Message]:
                 check_depth(arguments, param)
                 calls.append({"id": block.get("id"), "function": {"name": name, "arguments": arguments}})
             case "tool_result":
-                text = ("Error: " if block.get("is_error") else "") + content_text(block.get("content"), param)
-                results.append({"role": "tool", "tool_call_id": block.get("tool_use_id"), "content": text})
+                results.append(_result(block, param))
             case "redacted_thinking":
                 pass
-            case other:
-                raise BadRequestError(f"`{param}` has a block of type {other[:40]!r}, which is not supported.", param)
+            case _:
+                parts.append(_part(block, param))
     rest: Message = {
         "role": turn.role,
-        "content": "\n".join(texts),
+        "content": _content(parts),
         "reasoning": "\n".join(thoughts),
         "tool_calls": calls,
     }
-    return [*results, rest] if texts or calls or not results else results
+    return [*results, rest] if parts or calls or not results else results
 
 
-def _field(block: InputBlock, name: str, param: str) -> Any:
+def _result(block: InputBlock, param: str) -> Message:
+    given = block.get("content") or ""
+    content = given if isinstance(given, str) else _content([_part(each, param) for each in given])
+    if block.get("is_error"):
+        content = f"Error: {content}" if isinstance(content, str) else [{"type": "text", "text": "Error:"}, *content]
+    return {"role": "tool", "tool_call_id": block.get("tool_use_id"), "content": content}
+
+
+def _part(block: ResultBlock, param: str) -> ContentPart:
+    if block["type"] == "text":
+        return {"type": "text", "text": _field(block, "text", param)}
+    if block["type"] != "image":
+        raise BadRequestError(f"`{param}` has a block of type {block['type'][:40]!r}, which is not supported.", param)
+    match _field(block, "source", param):
+        case {"type": "base64", "data": str(data)}:
+            return {"type": "image_url", "image_url": f"data:;base64,{data}"}
+        case {"type": "url", "url": str(url)}:
+            return {"type": "image_url", "image_url": url}
+    raise BadRequestError(f"`{param}` has an image whose `source` has neither base64 `data` nor a `url`.", param)
+
+
+def _content(parts: list[ContentPart]) -> str | list[ContentPart]:
+    return content_text(parts, "") if all(part["type"] == "text" for part in parts) else parts
+
+
+def _field(block: ResultBlock, name: str, param: str) -> Any:
     if (value := block.get(name)) is None:
         raise BadRequestError(f"`{param}` has a {block['type']} block with no `{name}`.", param)
     return value

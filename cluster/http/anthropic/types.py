@@ -8,17 +8,31 @@ from cownose.requests import MAX_MESSAGES, MAX_TOOLS, ContentPart, Phrase, Prior
 from cownose.sampling import Probability, Seed, Temperature, TokenCount, TopK
 
 
-class InputBlock(TypedDict, total=False):
-    """Of type `text`, `thinking`, `redacted_thinking`, `tool_use` or `tool_result`."""
+class ImageSource(TypedDict, total=False):
+    """Of type `base64` or `url`."""
+
+    type: Required[str]
+    data: str | None
+    url: str | None
+
+
+class ResultBlock(TypedDict, total=False):
+    """Of type `text` or `image`."""
 
     type: Required[str]
     text: str | None
+    source: ImageSource | None
+
+
+class InputBlock(ResultBlock, total=False):
+    """Of type `text`, `image`, `thinking`, `redacted_thinking`, `tool_use` or `tool_result`."""
+
     thinking: str | None
     id: str | None
     name: str | None
     input: dict[str, Any] | None
     tool_use_id: str | None
-    content: str | list[ContentPart] | None
+    content: str | list[ResultBlock] | None
     is_error: bool | None
 
 

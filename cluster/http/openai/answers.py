@@ -7,13 +7,13 @@ from msgspec.json import encode
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
-from cluster.http.gate import as_api_error
+from cluster.adapters.catalog import Target
+from cluster.http.gate import as_api_error, caller_of
 from cluster.http.openai.chat import ChatWriter
 from cluster.http.openai.completions import CompletionWriter
 from cluster.http.replies import EventStream, json_response
 from cluster.pipeline.choice import Delta
 from cluster.pipeline.generation import Generation
-from cluster.pipeline.model import ServedModel
 from cownose.requests import ChatRequest, CompletionRequest
 from cownose.responses import Usage
 
@@ -24,8 +24,9 @@ _Request = ChatRequest | CompletionRequest
 _Writer = ChatWriter | CompletionWriter
 
 
-async def answer(model: ServedModel, request: _Request, scope: Scope, receive: Receive, send: Send) -> None:
-    with await model.generate(request) as generation:
+async def answer(target: Target, request: _Request, scope: Scope, receive: Receive, send: Send) -> None:
+    model = target.model
+    with await model.generate(request, caller_of(scope), target.adapter) as generation:
         writer = (
             ChatWriter(request, model, generation)
             if isinstance(request, ChatRequest)

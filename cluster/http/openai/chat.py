@@ -25,7 +25,7 @@ class ChatWriter:
         self._request = request
         self._tokenizer = model.tokenizer
         self._generation = generation
-        self._head = (f"chatcmpl-{generation.id}", generation.created, model.config.name)
+        self._head = (f"chatcmpl-{generation.id}", generation.created, request.model or model.config.name)
         self._started: set[int] = set()
         self._num_calls = [0] * len(generation.choices)
 

@@ -17,7 +17,7 @@ class CompletionWriter:
         self._request = request
         self._tokenizer = model.tokenizer
         self._generation = generation
-        self._head = (f"cmpl-{generation.id}", generation.created, model.config.name)
+        self._head = (f"cmpl-{generation.id}", generation.created, request.model or model.config.name)
         self._echo_lengths: dict[int, int] = {}
         """Has an entry for each choice that has started."""
 

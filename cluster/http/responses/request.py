@@ -13,6 +13,7 @@ from cownose.requests import ChatRequest, ContentPart, EarlierCall, Message, Too
 _UNSUPPORTED = ("previous_response_id", "conversation", "background", "prompt", "top_logprobs")
 _Others = msgspec.defstruct("_Others", [(name, Any, None) for name in _UNSUPPORTED])
 _TEXT_TYPES = ("input_text", "output_text", "reasoning_text", "summary_text")
+_PART_TYPES = dict.fromkeys(_TEXT_TYPES, "text") | {"input_image": "image_url"}
 
 
 def parse_responses(body: bytes) -> ChatRequest:
@@ -58,7 +59,7 @@ def _add(messages: list[Message], item: InputItem, param: str) -> None:
             parts = cast(list[ContentPart], _assistant_turn(messages)["content"])
             parts.append({"type": "text", "text": _text(item.content, param)})
         case "message" if item.role:
-            messages.append({"role": item.role, "content": _text(item.content, param)})
+            messages.append({"role": item.role, "content": _content(item.content, param)})
         case "reasoning":
             _assistant_turn(messages)["reasoning"] = _text(item.content or item.summary, param)
         case "function_call" if item.name:
@@ -67,7 +68,7 @@ def _add(messages: list[Message], item: InputItem, param: str) -> None:
             turn["tool_calls"] = calls = turn.get("tool_calls") or []
             calls.append(call)
         case "function_call_output":
-            messages.append({"role": "tool", "tool_call_id": item.call_id, "content": _text(item.output, param)})
+            messages.append({"role": "tool", "tool_call_id": item.call_id, "content": _content(item.output, param)})
         case "message" | "function_call" as kind:
             raise BadRequestError(f"`{param}` has no `{'role' if kind == 'message' else 'name'}`.", param)
         case other:
@@ -81,11 +82,16 @@ def _assistant_turn(messages: list[Message]) -> Message:
     return messages[-1]
 
 
+def _content(content: str | list[ContentPart] | None, param: str) -> str | list[ContentPart]:
+    """Text, unless it has an image."""
+    parts = content if isinstance(content, list) else []
+    for part in parts:
+        part["type"] = _PART_TYPES.get(part["type"], part["type"])
+    return parts if any(part["type"] == "image_url" for part in parts) else content_text(content, param)
+
+
 def _text(content: str | list[ContentPart] | None, param: str) -> str:
-    for part in content if isinstance(content, list) else ():
-        if part["type"] in _TEXT_TYPES:
-            part["type"] = "text"
-    return content_text(content, param)
+    return content_text(_content(content, param), param)
 
 
 def _tool(tool: ResponsesTool) -> Tool:

@@ -12,6 +12,7 @@ from tests.cluster.text.test_replies import TWO_CALLS
 
 WORDS = ["text", "f", "function", "message", "function_call", "function_call_output", "reasoning", "tool_use", "type"]
 WORDS += ["tool_result", "thinking", "properties", "object", "$ref", "", "{}", "é\x00\n", "<|im_end|>", "7", "required"]
+OTHER_TASKS = ("/v1/embeddings", "/v1/rerank", "/admin/adapters")
 
 
 def anything(rng, depth=2):
@@ -53,6 +54,7 @@ def draw(rng, schema, components):
 def test_no_request_is_a_500_and_every_answer_fits_its_schema(http, engines, route):
     document, rng = http.get("/openapi.json").json(), random.Random(route)
     posts = [(path, methods["post"]) for path, methods in document["paths"].items() if "post" in methods]
+    posts = [post for post in posts if post[0] not in OTHER_TASKS]
     assert len(posts) == 7
     (path, operation), components = posts[route], document["components"]
     engines.steps_per_receive, statuses = 50, set()
