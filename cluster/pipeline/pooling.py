@@ -70,8 +70,6 @@ async def try_adapter(model: ServedModel, adapter: Adapter, caller: Caller) -> N
         raise failure_error(last.failure)
     if last.finish_reason == "abort":
         raise UnavailableError("The server ended the request.")
-    if last.finish_reason == "abort":
-        raise UnavailableError("The server ended the request.")
 
 
 class _Call:

@@ -30,7 +30,6 @@ TOOL_NAME = r"[\w.:/-]{1,128}"
 MAX_TOOLS = 1024
 MAX_MESSAGES = 16384
 MAX_INPUTS = 2048
-MAX_INPUTS = 2048
 
 Phrase = Annotated[str, Meta(max_length=1024)]
 Stops = Annotated[Sequence[Phrase], Meta(max_length=64)]
@@ -44,15 +43,10 @@ class ImageUrl(TypedDict):
     url: str
 
 
-class ImageUrl(TypedDict):
-    url: str
-
-
 class ContentPart(TypedDict, total=False):
     type: Required[str]
     text: str | None
     refusal: str | None
-    image_url: ImageUrl | str | None
     image_url: ImageUrl | str | None
 
 
@@ -207,56 +201,6 @@ class CompletionRequest(_Prompt, kw_only=True):
 
     logprobs: LogprobCount | None = None
     echo: bool | None = None
-
-
-class PoolingRequest(Struct, kw_only=True, omit_defaults=True):
-    """The fields that embedding and reranking share."""
-
-    model: Phrase | None = None
-    truncate_prompt_tokens: Annotated[int, Meta(ge=-1, le=2**63 - 1)] | None = None
-    priority: Priority | None = None
-    cache_salt: Phrase | None = None
-
-
-class _Input(PoolingRequest):
-    input: str | Annotated[Sequence[str | TokenId | list[TokenId]], Meta(min_length=1)]
-
-
-class EmbeddingRequest(_Input, kw_only=True):
-    """The body of `POST /v1/embeddings`. An input is text or token ids, and several come as a list."""
-
-    encoding_format: Literal["float", "base64"] | None = None
-    dimensions: Annotated[int, Meta(ge=1, lt=2**31)] | None = None
-    add_special_tokens: bool | None = None
-
-
-class Document(TypedDict):
-    text: str
-
-
-class _Documents(PoolingRequest):
-    query: str
-    documents: Annotated[Sequence[str | Document], Meta(min_length=1, max_length=MAX_INPUTS)]
-
-
-class RerankRequest(_Documents, kw_only=True):
-    """The body of `POST /v1/rerank`."""
-
-    top_n: Annotated[int, Meta(ge=0, lt=2**31)] | None = None
-    return_documents: bool | None = None
-    max_tokens_per_doc: Annotated[int, Meta(ge=1, lt=2**31)] | None = None
-
-    @property
-    def texts(self) -> list[str]:
-        return [each if isinstance(each, str) else each["text"] for each in self.documents]
-
-
-class AdapterRequest(Struct, omit_defaults=True):
-    """The body of `POST /admin/adapters`. `source` is a folder on the server, or a Hub name. `model` is the base."""
-
-    name: Phrase
-    source: Annotated[str, Meta(min_length=1, max_length=4096)]
-    model: Phrase | None = None
 
 
 class PoolingRequest(Struct, kw_only=True, omit_defaults=True):
