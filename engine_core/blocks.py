@@ -4,6 +4,7 @@ from collections import Counter, OrderedDict
 from collections.abc import Iterable, Iterator, Sequence
 
 from engine_core.config import BLOCK_SIZE
+from engine_core.messages import BlockEvents
 
 
 def blocks_for(num_tokens: int) -> int:
@@ -20,12 +21,22 @@ class BlockPool:
         """Free, with nothing worth keeping. A stack, so that memory already touched is used first."""
         self._evictable: OrderedDict[int, None] = OrderedDict()
         """Free and cached, least recently used first."""
+        self._reserved: OrderedDict[int, None] = OrderedDict()
+        """Free, cached and under a lease. They are taken only when no other is left, so a lease holds up no request."""
+        self._reservations = Counter[bytes]()
         self._block_of: dict[bytes, int] = {}
         self._hash_of: list[bytes | None] = [None] * size
+        self._changes: dict[bytes, bool] = {}
+        """Since the last events: whether each hash came or went. One that did both is left out, which bounds this."""
+        self._num_events = 0
 
     @property
     def num_free(self) -> int:
-        return len(self._blank) + len(self._evictable)
+        return len(self._blank) + len(self._evictable) + len(self._reserved)
+
+    @property
+    def num_reserved(self) -> int:
+        return len(self._reserved)
 
     def find(self, hashes: Iterable[bytes]) -> list[int]:
         """The blocks of the longest cached prefix."""
@@ -49,7 +60,7 @@ class BlockPool:
     def share(self, blocks: Iterable[int]) -> None:
         for block in blocks:
             if not self._holders[block]:
-                del self._evictable[block]
+                del (self._reserved if block in self._reserved else self._evictable)[block]
             self._holders[block] += 1
 
     def take(self, count: int) -> list[int]:
@@ -64,8 +75,10 @@ class BlockPool:
             self._holders[block] -= 1
             if self._holders[block]:
                 continue
-            if self._hash_of[block] is None:
+            if (block_hash := self._hash_of[block]) is None:
                 self._blank.append(block)
+            elif block_hash in self._reservations:
+                self._reserved[block] = None
             else:
                 self._evictable[block] = None
 
@@ -74,6 +87,35 @@ class BlockPool:
         if block_hash not in self._block_of:
             self._block_of[block_hash] = block
             self._hash_of[block] = block_hash
+            self._note(block_hash, True)
+
+    def reserve(self, hashes: Sequence[bytes]) -> None:
+        """Keep a prefix in the cache until as many calls of `unreserve`, unless a request needs its memory."""
+        self._reservations.update(hashes)
+        for block_hash in reversed(hashes):
+            if (block := self._block_of.get(block_hash, -1)) in self._evictable:
+                self._reserved[block] = self._evictable.pop(block)
+
+    def unreserve(self, hashes: Sequence[bytes]) -> None:
+        for block_hash in reversed(hashes):
+            self._reservations[block_hash] -= 1
+            if not self._reservations[block_hash]:
+                del self._reservations[block_hash]
+                if (block := self._block_of.get(block_hash, -1)) in self._reserved:
+                    self._evictable[block] = self._reserved.pop(block)
+
+    def take_events(self) -> BlockEvents | None:
+        if not self._changes:
+            return None
+        changes, self._changes = self._changes, {}
+        self._num_events += 1
+        stored = b"".join([block_hash for block_hash, is_stored in changes.items() if is_stored])
+        evicted = b"".join([block_hash for block_hash, is_stored in changes.items() if not is_stored])
+        return BlockEvents(self._num_events, stored, evicted)
+
+    def snapshot(self) -> BlockEvents:
+        """Without the changes that the next events will report."""
+        return BlockEvents(self._num_events, b"".join(self._block_of.keys() ^ self._changes.keys()), is_snapshot=True)
 
     def demote(self, block_hash: bytes) -> None:
         """Make a cached block the next to be evicted, if it is free."""
@@ -81,8 +123,13 @@ class BlockPool:
             self._evictable.move_to_end(block, last=False)
 
     def _evict(self) -> int:
-        block, _ = self._evictable.popitem(last=False)
+        block, _ = (self._evictable or self._reserved).popitem(last=False)
         if (block_hash := self._hash_of[block]) is not None:
             del self._block_of[block_hash]
+            self._note(block_hash, False)
         self._hash_of[block] = None
         return block
+
+    def _note(self, block_hash: bytes, is_stored: bool) -> None:
+        if self._changes.pop(block_hash, None) is None:
+            self._changes[block_hash] = is_stored

@@ -8,6 +8,7 @@ BLOCK_SIZE = 16
 """Tokens in a KV block."""
 
 Positive = Annotated[int, Meta(ge=1, lt=2**31)]
+Seconds = Annotated[float, Meta(gt=0, le=1e9)]
 
 
 class EngineConfig(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
@@ -45,6 +46,22 @@ class EngineConfig(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True
     max_waiting_requests: Annotated[
         Positive, Meta(description="The length of each engine's queue. When it is full, the worst request gets a 429.")
     ] = 4096
+    max_waiting_bytes: Annotated[
+        int, Meta(ge=1, lt=2**62, description="The memory that the tokens and images in each engine's queue may take.")
+    ] = 2**29
+    max_queue_seconds: Annotated[
+        Seconds, Meta(description="A request that has not started after this long is refused as overloaded.")
+    ] = 300.0
+    max_request_seconds: Annotated[
+        Seconds, Meta(description="A request that has not ended after this long is aborted.")
+    ] = 3600.0
+    role: Annotated[
+        Literal["both", "prefill", "decode"],
+        Meta(description="The part of each request that routers send to these engines."),
+    ] = "both"
+    kv_transfer_seconds: Annotated[
+        Seconds, Meta(description="How long exported KV blocks are kept for a peer, and how long a peer is waited for.")
+    ] = 10.0
     speculation: Annotated[bool, Meta(description="Check drafted tokens, to generate several in one step.")] = True
     logits_processors: Annotated[
         dict[str, str], Meta(description="Your own logits processors, each as NAME=module:attribute.")

@@ -74,10 +74,19 @@ class Executor(Protocol):
     def takes_drafts(self, request: NewRequest) -> bool: ...
 
     def prepare(self, request: NewRequest) -> Future[Any] | None:
-        """Start slow work that must precede the request's first step, if it has any. A `ValueError` refuses it."""
+        """Start what must precede the request's first step, such as compiling a grammar or loading an adapter.
+
+        A `ValueError` from the future refuses the request.
+        """
 
     def submit(self, plan: StepPlan) -> Callable[[], list[ChunkResult]]:
         """Start a step, to run after those submitted before. The callable waits for one result per chunk."""
+
+    def read_blocks(self, block_ids: Sequence[int]) -> bytes:
+        """`EngineInfo.block_bytes` for each in turn, as the steps submitted so far leave them."""
+
+    def write_blocks(self, block_ids: Sequence[int], data: bytes) -> None:
+        """Store what a peer's `read_blocks` gave, after the steps submitted so far."""
 
     def close(self) -> None:
         """Stop its threads."""

@@ -14,6 +14,10 @@ HASH_BYTES = 16
 _pack_block = Struct(f"<{BLOCK_SIZE}I").pack
 
 
+def split_hashes(joined: bytes) -> list[bytes]:
+    return [joined[start : start + HASH_BYTES] for start in range(0, len(joined), HASH_BYTES)]
+
+
 class BlockHasher:
     def __init__(self, fingerprint: bytes, request: NewRequest) -> None:
         keys = {"weights": fingerprint, "tenant": request.tenant, "salt": request.cache_salt}

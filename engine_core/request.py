@@ -2,22 +2,27 @@
 
 from collections.abc import Sequence
 from enum import Enum, auto
-from time import monotonic
 from typing import Any, Literal
 
 from engine_core.config import BLOCK_SIZE
 from engine_core.hashing import BlockHasher
-from engine_core.messages import Event, FinishReason, NewRequest, TokenLogprobs
+from engine_core.messages import EngineInfo, Event, FinishReason, NewRequest, TokenLogprobs
+
+_BYTES_PER_TOKEN = 48
+"""An integer object, and its place in two lists."""
 
 
 class Status(Enum):
     WAITING = auto()
-    WAITING_FOR_GRAMMAR = auto()
+    WAITING_FOR_PREPARATION = auto()
+    """For its grammar or its adapter."""
+    WAITING_FOR_REMOTE_KV = auto()
     RUNNING = auto()
     PREEMPTED = auto()
     STOPPED = auto()
     LENGTH_CAPPED = auto()
     ABORTED = auto()
+    HANDED_BACK = auto()
     IGNORED = auto()
     FAILED = auto()
 
@@ -26,13 +31,14 @@ FINISH_REASONS: dict[Status, FinishReason] = {
     Status.STOPPED: "stop",
     Status.LENGTH_CAPPED: "length",
     Status.ABORTED: "abort",
+    Status.HANDED_BACK: "abort",
     Status.IGNORED: "length",
     Status.FAILED: "error",
 }
 
 
 class Request:
-    def __init__(self, spec: NewRequest, router: bytes, arrival: int, fingerprint: bytes, max_model_len: int) -> None:
+    def __init__(self, spec: NewRequest, router: bytes, arrival: int, info: EngineInfo, now: float) -> None:
         self.spec = spec
         self.router = router
         self.rank = (spec.priority, arrival)
@@ -41,12 +47,14 @@ class Request:
         self.events: list[Event] = []
         """Those not reported yet."""
         self.prepared: Any = None
+        self.submitted_at = now - spec.age
+        self.last_token_at: float | None = None
 
         self._token_ids = spec.prompt_token_ids + spec.output_token_ids
-        self.hasher = BlockHasher(fingerprint, spec)
+        self.hasher = BlockHasher(info.fingerprint, spec)
         self.hasher.update(self._token_ids)
         self.max_tokens = 0 if spec.pooling else spec.sampling.max_tokens
-        self.max_num_tokens = min(len(spec.prompt_token_ids) + self.max_tokens, max_model_len)
+        self.max_num_tokens = min(len(spec.prompt_token_ids) + self.max_tokens, info.max_model_len)
         self._stop_token_ids = {
             *spec.sampling.stop_token_ids,
             *(() if spec.sampling.ignore_eos else spec.eos_token_ids),
@@ -83,6 +91,22 @@ class Request:
         return self._token_ids[len(self.spec.prompt_token_ids) :]
 
     @property
+    def has_streamed(self) -> bool:
+        """Whether its client has had tokens, or has already lost an engine."""
+        return len(self._token_ids) > len(self.spec.prompt_token_ids) or self.spec.is_replay
+
+    @property
+    def has_started(self) -> bool:
+        return self.num_cached_tokens is not None or self.has_streamed
+
+    @property
+    def num_bytes(self) -> int:
+        """Roughly the memory that it takes. The choices of a call share their pixels."""
+        spec = self.spec
+        pixels = 0 if spec.choice else sum(len(image.pixels) for image in spec.images)
+        return pixels + _BYTES_PER_TOKEN * (len(self._token_ids) + len(spec.predicted_token_ids))
+
+    @property
     def num_pending_tokens(self) -> int:
         """The gap that the scheduler spends its budget on."""
         return len(self._token_ids) + self.num_placeholders - self.num_computed_tokens
@@ -101,8 +125,8 @@ class Request:
         """The last token is always computed, for its logits. So is a whole prompt whose logprobs are wanted."""
         return () if self.scores_prompt else self.hasher.hashes[: (len(self._token_ids) - 1) // BLOCK_SIZE]
 
-    def record(self, kind: Literal["queued", "scheduled", "preempted"]) -> None:
-        self.events.append(Event(kind, monotonic()))
+    def record(self, kind: Literal["queued", "scheduled", "preempted"], now: float) -> None:
+        self.events.append(Event(kind, now))
 
     def append(self, token_ids: Sequence[int]) -> tuple[int, Status | None]:
         """Take tokens up to the one that ends the request. Return how many were taken, and the ending if any."""

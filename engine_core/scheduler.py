@@ -1,11 +1,13 @@
 """Spends each step's token budget on the gaps between tokens known and tokens computed, best priority first."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from engine_core.blocks import BlockPool, blocks_for
 from engine_core.config import BLOCK_SIZE, EngineConfig
 from engine_core.executor import Admission, Chunk, StepPlan
 from engine_core.request import Request, Status
+from engine_core.stats import EngineStats
 from engine_core.trailing import TrailingCache, TrailingKind
 from engine_core.waiting import WaitingQueue
 
@@ -29,6 +31,8 @@ class Step:
     plan: StepPlan = field(default_factory=StepPlan)
     requests: list[tuple[Request, int]] = field(default_factory=list)
     """For each chunk, its request and that request's preemptions so far: one more makes the chunk's result void."""
+    num_prefill_tokens: int = 0
+    """In chunks of more than one token."""
 
 
 class Scheduler:
@@ -37,19 +41,24 @@ class Scheduler:
     So nothing planned is ever undone, and a block can be offered to others as soon as its computation is planned.
     """
 
-    def __init__(self, config: EngineConfig, pool: BlockPool, needs: ModelNeeds) -> None:
+    def __init__(
+        self, config: EngineConfig, pool: BlockPool, needs: ModelNeeds, stats: EngineStats, clock: Callable[[], float]
+    ) -> None:
         self.waiting = WaitingQueue()
         self.running: dict[int, Request] = {}
         """By row."""
         self._config = config
         self._pool = pool
         self._needs = needs
+        self._stats = stats
+        self._clock = clock
         self._trailing = [TrailingCache(kind, size) for kind, size in needs.trailing_caches]
         self._keeps_drafts = not any(cache.is_recurrent for cache in self._trailing)
         self._free_rows = list(reversed(range(config.max_num_seqs)))
         self._released_rows: list[int] = []
 
-    def schedule(self) -> Step | None:
+    def schedule(self, solo: Request | None = None) -> Step | None:
+        """Plan a step for the suspect `solo` alone, or else for those that are not suspects."""
         for cache in self._trailing:
             cache.begin_step()
         step = Step(self._config.max_num_batched_tokens, self._needs.images_per_step)
@@ -57,11 +66,13 @@ class Scheduler:
         newcomer = self.waiting.best()
         while step.budget:
             if newcomer and (not behind or newcomer.spec.priority < behind[-1].spec.priority):
+                is_admitted = _takes_part(newcomer, solo) and self._admit(newcomer, behind, step)
                 # No one passes a request that does not fit, or it could wait for ever.
-                newcomer = self.waiting.best() if self._admit(newcomer, behind, step) else None
+                newcomer = self.waiting.best() if is_admitted else None
             elif behind:
                 num_running = len(self.running)
-                self._continue(behind.pop(), behind, step)
+                if _takes_part(request := behind.pop(), solo):
+                    self._continue(request, behind, step)
                 if len(self.running) < num_running:
                     newcomer = None  # Memory is short.
             else:
@@ -124,11 +135,14 @@ class Scheduler:
             cache.admit(request, len(hits))
         request.num_published_blocks = len(hits)
         request.num_computed_tokens = len(hits) * BLOCK_SIZE
+        now = self._clock()
+        if not request.has_started:
+            self._stats.queue_time.observe(now - request.submitted_at)
         if request.num_cached_tokens is None:
             request.num_cached_tokens = min(request.num_computed_tokens, len(request.spec.prompt_token_ids))
         request.row = self._free_rows.pop()
         request.status = Status.RUNNING
-        request.record("scheduled")
+        request.record("scheduled", now)
         self.running[request.row] = request
         step.plan.admissions.append(Admission(request.row, request.spec, list(request.token_ids), request.prepared))
         self._add_chunk(request, step)
@@ -152,7 +166,8 @@ class Scheduler:
         self.release(request)
         request.status = Status.PREEMPTED
         request.num_preemptions += 1
-        request.record("preempted")
+        self._stats.preemptions += 1
+        request.record("preempted", self._clock())
         self.waiting.push(request)
 
     def _add_chunk(self, request: Request, step: Step) -> None:
@@ -167,6 +182,8 @@ class Scheduler:
                 step.image_budget -= 1
         if not count:
             return
+        if count > 1:
+            step.num_prefill_tokens += count
         samples = count == pending and request.room > 0
         step.plan.chunks.append(Chunk(request.row, start, start + count, (), samples, (), request.scores_prompt))
         step.requests.append((request, request.num_preemptions))
@@ -201,6 +218,10 @@ class Scheduler:
                 if not cache.is_recurrent:
                     cache.extend(request, chunk.start, chunk.stop + len(drafts))
             step.budget -= len(drafts)
+
+
+def _takes_part(request: Request, solo: Request | None) -> bool:
+    return request is solo if solo else not request.spec.is_suspect
 
 
 def _turn(request: Request) -> tuple[float, bool, int]:

@@ -4,7 +4,7 @@ A link is one TCP connection, encrypted with CURVE. The router says `Hello`, the
 then on the router sends requests and the engine sends `Report`. Frames are numbered from 0 in each direction.
 A link that breaks or skips a number is never resumed: both ends drop its requests.
 
-An engine that pulls blocks opens the same kind of link to its peer, but sends only `Fetch` and gets only `Blocks`.
+An engine that pulls blocks opens the same kind of link to its peer, sends one `Fetch`, and gets `Blocks`.
 """
 
 from collections.abc import Iterable
@@ -102,9 +102,9 @@ class Report(_Message, frozen=True):
 class Solo(_Message, frozen=True):
     """Until the next `Solo`, steps compute this suspect request and nothing else. None: they compute no suspect.
 
-    It goes to the suspect's router, and has left before the first such step starts. So an engine that is lost while the
-    last `Solo` names a request was lost in that request's step, and otherwise it was not. Suspects take short turns
-    with all other work, which slows both: a router marks only requests that were running at repeated losses.
+    It goes to the suspect's router, and the engine pauses for it to leave before the first such step starts. So an
+    engine that is lost while the last `Solo` names a request was lost in that request's step. Suspects take short
+    turns with all other work, which slows both: a router marks only requests that were at repeated losses.
     """
 
     request_id: str | None
@@ -197,11 +197,18 @@ def pack_requests(requests: Iterable[NewRequest]) -> Submit:
     return Submit(packed)
 
 
-def unpack_request(packed: Raw) -> NewRequest:
+def unpack_request(packed: Raw, pixels: dict[bytes, bytes] | None = None) -> NewRequest:
+    """`pixels` gathers, by digest, the images of the requests of one `Submit`."""
     try:
-        return _decode_request(packed)
+        request = _decode_request(packed)
     except _CODEC_ERRORS as error:
         raise ProtocolError(str(error)) from error
+    if pixels is None or not request.images:
+        return request
+    pixels.update((image.digest, image.pixels) for image in request.images if image.pixels)
+    if not all(image.digest in pixels for image in request.images):
+        raise ProtocolError("an image has no pixels")
+    return replace(request, images=tuple(replace(image, pixels=pixels[image.digest]) for image in request.images))
 
 
 def new_socket(context: zmq.Context[Socket], kind: zmq.SocketType) -> Socket:

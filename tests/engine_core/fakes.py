@@ -1,7 +1,9 @@
 """A real engine on a fake executor, whose tokens come out right only if the scheduler's plans are right."""
 
 import itertools
+import struct
 import time
+from concurrent.futures import Future
 from dataclasses import dataclass, field
 
 from cownose.sampling import SamplingParams
@@ -9,12 +11,14 @@ from engine_core.config import BLOCK_SIZE, EngineConfig
 from engine_core.drafting import SuffixDrafter
 from engine_core.engine import Engine
 from engine_core.executor import ChunkResult
-from engine_core.messages import EngineInfo, NewRequest, TokenLogprobs
+from engine_core.hashing import split_hashes
+from engine_core.messages import Endpoint, EngineInfo, KvTransfer, NewRequest, TokenLogprobs
 from engine_core.scheduler import ModelNeeds
 from engine_core.trailing import RecurrentState
 
 VOCAB_SIZE = 49152
 _ids = itertools.count()
+BLOCK = struct.Struct(f"<{BLOCK_SIZE}q")
 
 
 def mix(state, token_id):
@@ -78,6 +82,13 @@ class FakeExecutor:
             time.sleep(self.step_seconds)
         return lambda: results
 
+    def read_blocks(self, block_ids):
+        return b"".join(BLOCK.pack(*(self.slots[block, i] for i in range(BLOCK_SIZE))) for block in block_ids)
+
+    def write_blocks(self, block_ids, data):
+        for block, values in zip(block_ids, BLOCK.iter_unpack(data), strict=True):
+            self.slots.update(((block, i), value) for i, value in enumerate(values))
+
     def close(self):
         pass
 
@@ -129,10 +140,12 @@ class FakeExecutor:
             assert self.slots[place] == truth(position)
 
 
-def fake_engine(executor=None, whole_prompts=False, **config):
+def fake_engine(executor=None, whole_prompts=False, *, fingerprint=b"fake", **config):
+    parts = {name: config.pop(name) for name in ("clock", "peers", "read_gpu") if name in config}
     config = EngineConfig(**{"model": "fake", "kv_cache_tokens": 65536, **config})
     info = EngineInfo(
-        fingerprint=b"fake",
+        fingerprint=fingerprint,
+        block_bytes=BLOCK.size,
         vocab_size=VOCAB_SIZE,
         max_model_len=config.max_model_len or min(8192, config.kv_cache_tokens),
         max_num_seqs=config.max_num_seqs,
@@ -142,7 +155,7 @@ def fake_engine(executor=None, whole_prompts=False, **config):
     limits = config.max_num_seqs, config.max_num_batched_tokens
     caches = tuple((kind, kind.blocks_needed(*limits)) for kind in executor.trailing_kinds)
     needs = ModelNeeds(trailing_caches=caches, whole_prompts=whole_prompts)
-    return Engine(config, info, executor, SuffixDrafter() if config.speculation else None, needs)
+    return Engine(config, info, executor, SuffixDrafter() if config.speculation else None, needs, **parts)
 
 
 def new_request(prompt, **fields):
@@ -195,3 +208,57 @@ class Recorder:
             if output.num_cached_tokens is not None:
                 whole.num_cached_tokens = output.num_cached_tokens
             whole.finish_reason, whole.failure, whole.vector = output.finish_reason, output.failure, output.vector
+            whole.handed_back = output.handed_back
+
+
+class Clock:
+    """Time that passes only when a test says so."""
+
+    def __init__(self):
+        self.now = 0.0
+
+    def __call__(self):
+        return self.now
+
+
+class FakePeers:
+    """Reaches engines by address with no socket. A fetch is answered when the test calls `deliver`."""
+
+    def __init__(self, **engines):
+        self.engines = engines
+        self.pending = []
+
+    def fetch(self, endpoint, message, timeout):
+        self.pending.append((self.engines[endpoint.address], message, Future()))
+        return self.pending[-1][-1]
+
+    def deliver(self, damage=lambda answer: answer):
+        pending, self.pending = self.pending, []
+        for engine, message, future in pending:
+            if future.set_running_or_notify_cancel():
+                try:
+                    future.set_result(damage(engine.exports.answer(message)))
+                except ConnectionError as error:
+                    future.set_exception(error)
+
+    def close(self):
+        pass
+
+
+def pull_from(address):
+    return KvTransfer(source=Endpoint(address=address, server_key="", client_key="", client_secret=""))
+
+
+class Mirror:
+    """A router's copy of an engine's cache, made from a snapshot and the events after it."""
+
+    def __init__(self, snapshot):
+        assert snapshot.is_snapshot
+        self.number, self.hashes = snapshot.number, set(split_hashes(snapshot.stored))
+
+    def apply(self, events):
+        if events is None:
+            return
+        stored, evicted = set(split_hashes(events.stored)), set(split_hashes(events.evicted))
+        assert events.number == self.number + 1 and evicted <= self.hashes and not stored & self.hashes
+        self.number, self.hashes = events.number, self.hashes - evicted | stored

@@ -4,6 +4,7 @@ import random
 from collections import Counter
 
 import pytest
+from msgspec.structs import astuple
 
 from engine_core.request import Status
 from engine_core.trailing import RecurrentState, Window
@@ -29,7 +30,7 @@ def check_blocks(engine):
     pool, running = engine._pool, engine._scheduler.running.values()
     held = Counter(block for request in running for block in request.block_ids)
     assert pool._holders == [held[block] for block in range(pool.size)]
-    assert sorted([*pool._blank, *pool._evictable, *held]) == list(range(pool.size))
+    assert sorted([*pool._blank, *pool._evictable, *pool._reserved, *held]) == list(range(pool.size))
     assert {block: key for key, block in pool._block_of.items()} == {
         block: key for block, key in enumerate(pool._hash_of) if key is not None
     }
@@ -75,7 +76,7 @@ def test_random_traffic_leaks_nothing_and_gives_each_request_its_own_tokens(seed
         if tick >= 200 and not engine.has_work:
             break
 
-    assert engine.load() == type(engine.load())()
+    assert astuple(engine.load())[:5] == (0, 0, 0, 0, ())
     assert all(cache.pool.num_free == cache.pool.size for cache in engine._scheduler._trailing)
     for plan in executor.plans:
         assert sum(chunk.stop - chunk.start + len(chunk.draft_token_ids) for chunk in plan.chunks) <= budget

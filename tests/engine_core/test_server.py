@@ -10,6 +10,7 @@ from msgspec.structs import replace
 from engine_core import server as server_module
 from engine_core.server import EngineServer
 from engine_core.wire import (
+    PROTOCOL_VERSION,
     Abort,
     Channel,
     Hello,
@@ -35,6 +36,10 @@ def running_server(executor=None, **config):
     finally:
         server.stop()
         server.thread.join()
+
+
+def outputs_of(message):
+    return message.outputs if isinstance(message, Report) else []
 
 
 class Router:
@@ -64,8 +69,10 @@ class Router:
         return messages
 
     def finish(self, request):
-        reports = self.until(lambda report: any(o.request_id == request.id and o.finish_reason for o in report.outputs))
-        return [output for report in reports for output in report.outputs]
+        reports = self.until(
+            lambda report: any(o.request_id == request.id and o.finish_reason for o in outputs_of(report))
+        )
+        return [output for report in reports for output in outputs_of(report)]
 
     def generate(self, request):
         self.submit(request)
@@ -144,10 +151,10 @@ def test_a_dead_routers_requests_are_freed_running_or_waiting(connect):
     [
         ([b""], "malformed"),
         ([b"\xc1 not MessagePack", b"and a second part"], "malformed"),
-        ([msgspec.msgpack.encode([1, 0, ["Unknown"]])], "malformed"),
-        ([msgspec.msgpack.encode([2, 0, ["Hello"]])], "version 2"),
-        ([msgspec.msgpack.encode([1, 5, ["Hello"]])], "frame 5"),
-        ([msgspec.msgpack.encode([1, 0, ["Abort", []]])], "Hello"),
+        ([msgspec.msgpack.encode([PROTOCOL_VERSION, 0, ["Unknown"]])], "malformed"),
+        ([msgspec.msgpack.encode([99, 0, ["Hello"]])], "version 99"),
+        ([msgspec.msgpack.encode([PROTOCOL_VERSION, 5, ["Hello"]])], "frame 5"),
+        ([msgspec.msgpack.encode([PROTOCOL_VERSION, 0, ["Abort", []]])], "Hello"),
     ],
 )
 def test_a_bad_frame_is_refused_and_harms_no_other_router(connect, parts, cause):
@@ -182,6 +189,7 @@ def test_knowing_the_address_and_the_public_key_is_not_enough(server, connect):
 
 def test_an_idle_engine_sends_heartbeats_and_does_not_spin(server, connect, monkeypatch):
     router, turns = connect(), []
+    router.receive()
     take_outputs = server._engine.take_outputs
     monkeypatch.setattr(server._engine, "take_outputs", lambda: turns.append(1) or take_outputs())
     heartbeat = router.receive()

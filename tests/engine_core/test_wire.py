@@ -49,7 +49,7 @@ def test_a_damaged_frame_raises_nothing_but_a_protocol_error(position, damage):
 
 def test_deep_nesting_is_a_protocol_error():
     with pytest.raises(ProtocolError):
-        Channel(ToEngine).decode(b"\x93\x01\x00" + b"\x91" * 1_000_000 + b"\x00")
+        Channel(ToEngine).decode(bytes([0x93, wire.PROTOCOL_VERSION, 0]) + b"\x91" * 1_000_000 + b"\x00")
 
 
 @pytest.mark.parametrize("fields", [{"cache_salt": "\ud800"}, {"logits_processors": ({"n": 2**64},)}])
