@@ -6,6 +6,7 @@ import threading
 import time
 from contextlib import contextmanager
 
+import httpx
 import uvicorn
 from ray.serve._private.http_util import RequestIdMiddleware
 
@@ -23,6 +24,18 @@ def serving(app):
         finally:
             server.should_exit = True
             thread.join()
+
+
+@contextmanager
+def client_of(app):
+    with serving(app) as url, httpx.Client(base_url=url, timeout=60, trust_env=False) as client:
+        yield client
+
+
+def refusal(response, status=400):
+    """The message of an error with this status."""
+    assert response.status_code == status, response.text
+    return response.json()["error"]["message"]
 
 
 def wait_until(condition):

@@ -1,6 +1,7 @@
 """Engines that answer from a script, behind SmolLM2's real tokenizer."""
 
 import asyncio
+import json
 from functools import cache
 from unittest.mock import patch
 
@@ -25,6 +26,17 @@ cached_tokenizer_files = cache(read_tokenizer_files)
 @cache
 def smollm2_folder():
     return model_folder(MODEL, weights=False)
+
+
+def changed_copy(model, folder, files):
+    """The model's folder, with these JSON files changed in some fields."""
+    for path in model.iterdir():
+        if path.name not in files:
+            (folder / path.name).symlink_to(path)
+    for name, fields in files.items():
+        old = json.loads((model / name).read_text()) if (model / name).exists() else {}
+        (folder / name).write_text(json.dumps(old | fields))
+    return folder
 
 
 def load_model(engines=None, **config):
@@ -138,13 +150,12 @@ class ScriptedEngines:
         self.requests = []
         self.running = set()
         self.aborted = []
+        self.limits = {"vocab_size": VOCAB_SIZE, "max_model_len": MAX_MODEL_LEN}
 
     async def info(self):
         if not self.is_ready:
             raise NoEngineError("No engine is up.")
-        return EngineInfo(
-            fingerprint=b"", vocab_size=VOCAB_SIZE, max_model_len=MAX_MODEL_LEN, max_num_seqs=8, kv_blocks_total=512
-        )
+        return EngineInfo(fingerprint=b"", max_num_seqs=8, kv_blocks_total=512, **self.limits)
 
     async def submit(self, requests):
         # A real engine checks every bound when it decodes a request.
