@@ -64,15 +64,16 @@ class Dispatcher:
         flights = engine.queue_order()
         culprit = engine.flights.get(engine.solo_request_id or "")
         for position, flight in enumerate(flights):
-            if culprit is None and not flight.is_suspect:
+            if culprit is None:
                 flight.witness_loss(may_have_run=position < engine.info.max_num_seqs)
             self._unplace(flight)
             flight.is_replay, flight.is_exported = True, False
-            if flight is not culprit:
+        for flight in flights:
+            if flight is culprit or flight.is_guilty:
+                self.fail(flight, "Engines kept being lost while they had this request, so it is not tried again.")
+            else:
                 note = "Request %s lost engine %s after %d tokens (%s), and will be replayed."
                 logger.info(note, flight.request.id, engine.id, len(flight.token_ids), reason)
-        if culprit:
-            self.fail(culprit, "Engines kept being lost with this request, the last while it computed nothing else.")
         self._dispatch([flight] for flight in flights)
 
     def report(self, engine: EngineView, report: Report) -> None:
@@ -215,7 +216,7 @@ class Dispatcher:
 
     def _end(self, flight: Flight, failure: Failure) -> None:
         """End a request that no engine will end."""
-        if flight.request.id in self._flights:
+        if flight.request.id in self._flights:  # Else the end of another has closed its call.
             self._forget(flight)
             flight.call.deliver(RequestOutput(flight.request.id, finish_reason="error", failure=failure))
 

@@ -13,7 +13,8 @@ from engine_core.messages import KvTransfer, NewRequest, RequestOutput
 if TYPE_CHECKING:
     from cluster.routing.view import EngineView
 
-_SUSPECT_AT = 4
+_SUSPECT_AT, _GUILTY_AT = 4, 18
+"""The second is for a crash so abrupt that the engine's word on whose step it was never leaves."""
 _SUSPICION_OF_PRESENCE, _SUSPICION_OF_STANDSTILL = 1, 3
 """A request that kills engines does so at the same token each time, while a bystander gets on between losses."""
 _FIRST_PROBATION_TOKENS = 16
@@ -71,6 +72,10 @@ class Flight:
     @property
     def is_suspect(self) -> bool:
         return self.suspicion >= _SUSPECT_AT
+
+    @property
+    def is_guilty(self) -> bool:
+        return self.suspicion >= _GUILTY_AT
 
     @property
     def has_served_probation(self) -> bool:

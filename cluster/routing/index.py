@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from itertools import count
 
-from engine_core.hashing import HASH_BYTES
+from engine_core.hashing import split_hashes
 from engine_core.messages import BlockEvents
 
 
@@ -54,8 +54,9 @@ class BlockIndex:
                 self._evict(holdings, set(holdings.cached))
                 holdings.number = None
                 return False
-        stored = _split(events.stored)
-        self._evict(holdings, holdings.cached - stored if events.is_snapshot else _split(events.evicted))
+        stored = set(split_hashes(events.stored))
+        evicted = holdings.cached - stored if events.is_snapshot else set(split_hashes(events.evicted))
+        self._evict(holdings, evicted)
         holdings.cached |= stored
         _set(self._cached, stored, holdings.bit)
         holdings.number = events.number
@@ -97,10 +98,6 @@ class BlockIndex:
     def _evict(self, holdings: _Holdings, hashes: set[bytes]) -> None:
         _clear(self._cached, hashes & holdings.cached, holdings.bit)
         holdings.cached -= hashes
-
-
-def _split(joined: bytes) -> set[bytes]:
-    return {joined[start : start + HASH_BYTES] for start in range(0, len(joined), HASH_BYTES)}
 
 
 def _set(masks: dict[bytes, int], hashes: Iterable[bytes], bit: int) -> None:

@@ -96,7 +96,7 @@ class Placer:
             if prefillers := [e for e in engines if self._only_prefills(e) and e.info.fingerprint == fingerprint]:
                 engine, is_exported = self._choose(flight, prospects, prefillers), True
         hashes, cached = prospects.hashes.get(engine.info.fingerprint, []), prospects.cached_tokens(engine)
-        if flight.is_exported and previous and previous is not engine:
+        if flight.is_exported and flight.token_ids and previous and previous is not engine:
             source: EngineView | None = previous
         else:
             source = self._source(engine, hashes, cached)
@@ -129,6 +129,8 @@ class Placer:
             and not any(level.waiting for level in engine.load.priorities if level.priority <= priority)
         ]
         if not engines or current in engines:
+            return None
+        if flight.source and current.load.running < current.info.max_num_seqs:  # It waits only for its blocks.
             return None
         engines.append(current)
         prospects = self._prospects(flight, 1, engines)

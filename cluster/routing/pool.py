@@ -28,6 +28,9 @@ _MAX_TICK_SECONDS = 0.5
 """A later tick shows that the router itself was held up, and that time is not counted against an engine."""
 _RECONNECT_SECONDS = 0.5
 _DEMAND_SECONDS = 1.0
+_WAIT_SECONDS, _START_SECONDS = 60.0, 600.0
+_SAME_WEIGHTS_SECONDS = 30.0
+"""How long a stream waits for its weights while only others are up. After an update, they never come."""
 _SLOW_STEP_FACTOR = 8
 _REQUESTS_PER_TURN = 128
 """Of one call. Then the loop's other tasks get a turn."""
@@ -44,26 +47,20 @@ class EnginePool:
         kv_transfer: bool = True,
         step_tokens: int = 512,
         on_demand: Callable[[], object] | None = None,
-        wait_seconds: float = 60.0,
-        start_seconds: float = 600.0,
+        wait_seconds: float = _WAIT_SECONDS,
         hang_seconds: float = 12.0,
         stall_seconds: float = STALL_SECONDS,
     ) -> None:
-        """`on_demand` is called at once, and then each second, while requests wait with no engine up.
-
-        They wait for `start_seconds` if it is given, and otherwise for `wait_seconds`.
-        """
+        """Requests wait `wait_seconds` with no engine up. Meanwhile `on_demand` is called, at once and each second."""
         self._model = model
         self._step_tokens = step_tokens
         self._on_demand = on_demand
         self._wait_seconds = wait_seconds
-        self._start_seconds = start_seconds if on_demand else wait_seconds
         self._hang_seconds = hang_seconds
         self._stall_seconds = stall_seconds
         self._dispatcher = Dispatcher(Placer(policy, kv_transfer), time.monotonic)
         self._engines = self._dispatcher.placer.engines
         """Those that have answered."""
-        self._deployments: dict[str, dict[str, EngineAddress]] = {}
         self._listed: dict[str, EngineAddress] = {}
         self._links: dict[str, Link] = {}
         """By engine id. An engine that is no longer listed is draining: it keeps its link until its requests end."""
@@ -78,18 +75,19 @@ class EnginePool:
 
     @classmethod
     def for_config(cls, config: ServerConfig, on_demand: Callable[[], object] | None = None) -> Self:
+        """With `on_demand`, requests wait long enough for an engine to start."""
         return cls(
             config.name,
             policy=config.routing_policy,
             kv_transfer=config.kv_transfer,
             step_tokens=config.max_num_batched_tokens,
             on_demand=on_demand,
+            wait_seconds=_START_SECONDS if on_demand else _WAIT_SECONDS,
         )
 
-    def update(self, addresses: Iterable[EngineAddress], deployment: str = "") -> None:
-        """Set the engines that may be given new requests. Those of other deployments, such as other roles, stay."""
-        self._deployments[deployment] = {address.id: address for address in addresses}
-        self._listed = {id_: address for own in self._deployments.values() for id_, address in own.items()}
+    def update(self, addresses: Iterable[EngineAddress]) -> None:
+        """Set the engines that may be given new requests, of all roles."""
+        self._listed = {address.id: address for address in addresses}
         self._stopped &= self._listed.keys()
         self._patience = {id_: seconds for id_, seconds in self._patience.items() if id_ in self._listed}
         for engine in self._engines.values():
@@ -104,7 +102,7 @@ class EnginePool:
             self._schedule_tick()
 
     def close(self) -> None:
-        self._deployments, self._listed = {}, {}
+        self._listed = {}
         if self._timer:
             self._timer.cancel()
         for engine in self._engines.values():
@@ -227,9 +225,9 @@ class EnginePool:
 
     def _expire_stranded(self, now: float) -> None:
         if self.is_ready:
-            limit, lack = self._wait_seconds, "no engine with the same weights"
+            limit, lack = min(self._wait_seconds, _SAME_WEIGHTS_SECONDS), "no engine with the same weights"
         else:
-            limit, lack = self._start_seconds, "no other"
+            limit, lack = self._wait_seconds, "no other"
         for flight in [flight for flight, since in self._dispatcher.stranded.items() if now - since > limit]:
             self._dispatcher.fail(flight, f"The request's engine was lost, and {lack} came up within {limit:g} s.")
 
@@ -247,12 +245,12 @@ class EnginePool:
         self._demand()
         self._num_waiting_calls += 1
         try:
-            async with asyncio.timeout(self._start_seconds):
+            async with asyncio.timeout(self._wait_seconds):
                 while not self.is_ready:
                     self._changed.clear()
                     await self._changed.wait()
         except TimeoutError:
-            raise NoEngineError(f"No engine of {self._model} came up within {self._start_seconds:g} s.") from None
+            raise NoEngineError(f"No engine of {self._model} came up within {self._wait_seconds:g} s.") from None
         finally:
             self._num_waiting_calls -= 1
 
