@@ -5,6 +5,7 @@ from collections.abc import Callable, Collection, Sequence
 from functools import cached_property, partial
 from typing import Any
 
+from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
 from starlette.applications import Starlette
 from starlette.exceptions import HTTPException
 from starlette.middleware import Middleware
@@ -12,6 +13,7 @@ from starlette.requests import Request
 from starlette.responses import HTMLResponse, Response
 from starlette.routing import Route
 
+from cluster import metrics
 from cluster.adapters.catalog import Catalog, Target
 from cluster.adapters.settings import AdapterSetting
 from cluster.adapters.store import LocalStore
@@ -76,6 +78,7 @@ def create_app(
         routes=[
             *(Route(each.path, each.handler, methods=[each.method]) for each in api.endpoints()),
             *(Route(path, api.rerank, methods=["POST"]) for path in ("/rerank", "/v2/rerank")),
+            Route("/metrics", api.metrics),
             Route("/openapi.json", api.openapi),
             Route("/docs", api.docs),
         ],
@@ -214,6 +217,10 @@ class _Api:
         """Give each engine's state and load."""
         engines = [status for model in self._models.values() for status in model.engines.statuses()]
         return json_response({"engines": engines})
+
+    async def metrics(self, http: Request) -> Response:
+        text = metrics.render({name: model.engines for name, model in self._models.items()})
+        return Response(text, media_type=CONTENT_TYPE_PLAIN_0_0_4)
 
     async def load_adapter(self, http: Request) -> Response:
         """Serve a LoRA adapter under a name, on every router. It needs an admin key."""

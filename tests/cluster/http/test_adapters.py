@@ -20,7 +20,7 @@ from workers.adapter_files import identify_adapter
 POLICY = Policy(admin_keys=frozenset(["admin"]), tenants={"acme": Tenant(frozenset(["acme"]))})
 
 
-class SharedStore(LocalStore):
+class LeasedStore(LocalStore):
     lease_seconds = 0.05
 
 
@@ -39,7 +39,7 @@ def model_with(engines, **config):
 
 @pytest.fixture
 def start_router(engines, tmp_path):
-    model, store = model_with(engines, loras={"fixed": write_adapter(tmp_path / "fixed", "fixed")}), SharedStore()
+    model, store = model_with(engines, loras={"fixed": write_adapter(tmp_path / "fixed", "fixed")}), LeasedStore()
     with ExitStack() as stack:
 
         def start():

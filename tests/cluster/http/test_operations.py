@@ -7,7 +7,7 @@ from tests.cluster.pipeline.scripted import MODEL, fresh_model, load_model
 
 
 @pytest.mark.parametrize(
-    "path", ["/v1/models", "/cluster", "/v1/logits_processors", "/v1/completions", "/new", "/health/"]
+    "path", ["/v1/models", "/cluster", "/metrics", "/v1/logits_processors", "/v1/completions", "/new", "/health/"]
 )
 def test_a_key_guards_every_route_but_health(http, keys, path):
     keys.update(["first", "second"])
@@ -24,6 +24,12 @@ def test_a_clients_request_id_is_only_a_label(http, engines):
     assert responses[0].headers["x-engine-id"] == "engine-0"
     assert len({request.id for request in engines.requests}) == 2
     assert len(http.get("/health").headers.get_list("x-request-id")) == 1
+
+
+def test_metrics_are_served_as_prometheus_text(http):
+    response = http.get("/metrics")
+    assert response.headers["content-type"].startswith("text/plain; version=0.0.4")
+    assert f'cownose_engines{{model="{MODEL}"}} 0' in response.text
 
 
 def test_several_models_are_told_apart_by_name():

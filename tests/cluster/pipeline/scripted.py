@@ -163,6 +163,9 @@ class ScriptedEngines:
         self.requests += requests
         return ScriptedSubmission(self, requests)
 
+    def stats(self):
+        return {}
+
     def statuses(self):
         load = {"running": len(self.running), "waiting": 0, "kv_blocks_used": 0, "kv_blocks_total": 512}
         return [EngineStatus(id="engine-0", model=MODEL, node="127.0.0.1", pid=1, state="ready", **load)]
