@@ -1,83 +1,13 @@
 import asyncio
-import functools
-import inspect
 import time
-from collections import Counter, defaultdict
-from contextlib import ExitStack
+from collections import Counter
 
 import pytest
 
 from cluster.routing import submission as submission_module
 from cluster.routing.interface import NoEngineError
-from cluster.routing.link import EngineAddress
-from cluster.routing.pool import EnginePool
+from tests.cluster.routing.rig import drain, generate, is_idle, long_request, until, with_rig
 from tests.engine_core.fakes import FakeExecutor, expected_tokens, new_request
-from tests.engine_core.test_server import running_server
-
-
-class Rig:
-    """A pool, and fake engines behind real sockets."""
-
-    def __init__(self, stack):
-        self.stack = stack
-        self.servers = {}
-
-    def pool(self, **options):
-        pool = EnginePool("fake", **options)
-        self.stack.callback(pool.close)
-        return pool
-
-    def engine(self, name, executor=None, **config):
-        server = self.servers[name] = self.stack.enter_context(running_server(executor, **config))
-        return EngineAddress(id=name, node="127.0.0.1", pid=1, endpoint=server.endpoint)
-
-    async def ready_pool(self, *addresses, **options):
-        pool = self.pool(**options)
-        pool.update(addresses)
-        await until(lambda: all(status.state == "ready" for status in pool.statuses()))
-        return pool
-
-
-def with_rig(test):
-    async def run(**fixtures):
-        with ExitStack() as stack:
-            async with asyncio.timeout(20):
-                await test(Rig(stack), **fixtures)
-
-    wrapper = functools.wraps(test)(lambda **fixtures: asyncio.run(run(**fixtures)))
-    signature = inspect.signature(test)
-    wrapper.__signature__ = signature.replace(parameters=list(signature.parameters.values())[1:])
-    return wrapper
-
-
-async def until(condition):
-    while not condition():
-        await asyncio.sleep(0.005)
-
-
-async def drain(submission, count=1):
-    """Return each request's tokens, and its last output."""
-    tokens, ends = defaultdict(list), {}
-    while len(ends) < count:
-        for output in await submission.receive():
-            assert output.request_id not in ends
-            tokens[output.request_id] += output.token_ids
-            if output.finish_reason:
-                ends[output.request_id] = output
-    return tokens, ends
-
-
-async def generate(pool, request):
-    tokens, _ = await drain(await pool.submit([request]))
-    return tokens[request.id]
-
-
-def long_request():
-    return new_request([1, 2], max_tokens=8000)
-
-
-def is_idle(pool):
-    return all(status.running == status.waiting == status.kv_blocks_used == 0 for status in pool.statuses())
 
 
 @with_rig
@@ -180,3 +110,25 @@ async def test_a_backlog_of_frames_does_not_hold_the_loop(rig):
     while len(executor.plans) < 500:
         time.sleep(0.01)  # Blocks the loop, so that the frames pile up.
     assert len(await submission.receive()) < 200
+
+
+@with_rig
+async def test_demand_is_signalled_only_while_requests_wait_for_an_engine(rig):
+    demands, request = [], new_request([1])
+    pool = rig.pool(on_demand=lambda: demands.append(pool.is_ready))
+    pool.update([])
+    await asyncio.sleep(0.05)
+    assert not demands
+    waiting = asyncio.create_task(generate(pool, request))
+    await until(lambda: demands)
+    pool.update([rig.engine("a")])
+    assert await waiting == expected_tokens(request)
+    assert not any(demands)
+
+
+@with_rig
+async def test_each_engine_s_stats_arrive(rig):
+    pool = await rig.ready_pool(rig.engine("a"), rig.engine("b"))
+    await generate(pool, new_request([1], max_tokens=7))
+    await until(lambda: sorted(stats.generated_tokens for stats in pool.stats().values()) == [0, 7])
+    assert pool.stats().keys() == {"a", "b"}
