@@ -13,6 +13,8 @@ controller_options:
       RAY_SERVE_THROUGHPUT_OPTIMIZED: "1"
       # HAProxy reloads when routers come or go. By default it cuts the streams still open 120 s later.
       RAY_SERVE_HAPROXY_HARD_STOP_AFTER_S: "86400"
+      # By default a frozen engine keeps its GPU and memory for the whole draining time.
+      RAY_SERVE_FORCE_STOP_UNHEALTHY_REPLICAS: "1"
       # Once HAProxy 2.8 has spliced a request's body, it misses that the client has left, and the engine works on.
       # Serve has no setting for splicing, but copies this one into HAProxy's config. The first line is its default.
       RAY_SERVE_HAPROXY_RETRY_ON: "conn-failure\n    no option splice-request"
@@ -26,6 +28,7 @@ applications:
         HF_HUB_DISABLE_TELEMETRY: "1"
     # Changing `args` restarts every replica. docs/settings.md lists the keys of a model.
     args:
+      device: cpu
       models:
         - model: HuggingFaceTB/SmolLM2-135M-Instruct
     # These change while serving.

@@ -1,8 +1,8 @@
 """Derives command-line flags from the fields of `ServerConfig`, and a config from their values."""
 
 import re
-from collections.abc import Mapping
-from inspect import Parameter
+from collections.abc import Callable, Mapping
+from inspect import Parameter, Signature, signature
 from typing import Annotated, Any, NamedTuple
 
 import msgspec
@@ -60,6 +60,12 @@ def _setting(field: inspect.Field) -> Setting:
         (kind,) = (member for member in kind.types if not isinstance(member, inspect.NoneType))
     default = field.default if field.default_factory is msgspec.NODEFAULT else field.default_factory()
     return Setting(field.name, kind, default, field.type.extra_json_schema["description"])
+
+
+def add_setting_flags(command: Callable[..., None]) -> None:
+    """Typer reads the signature. In it, one parameter for each setting takes the place of `**settings`."""
+    own = list(signature(command).parameters.values())[:-1]
+    command.__signature__ = Signature([*own, *map(parameter, settings())])  # type: ignore[attr-defined]
 
 
 def parameter(setting: Setting) -> Parameter:

@@ -10,8 +10,9 @@ _INTRODUCTION = """\
 
 <!-- Written by `python -m cluster.cli.reference > docs/settings.md`. Edit the config structs, not this page. -->
 
-Each setting of a model is a flag of `cownose serve`, and a key of an entry in `args.models` of a Serve config.
-The address, the number of replicas and the API keys belong to the server: see [deployment](deployment.md).
+Each setting of a model is a flag of `cownose serve` and `cownose config`, and a key of an entry in `args.models` of a
+Serve config. The address, the number of replicas and the API keys belong to the server:
+see [deployment](deployment.md).
 
 | Key | Flag | Default | Meaning |
 |---|---|---|---|

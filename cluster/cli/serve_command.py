@@ -1,7 +1,8 @@
-"""`cownose serve`."""
+"""`cownose serve`, and the flags that describe a server, which `cownose config` shares."""
 
-import inspect
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Annotated, Any
 
 import msgspec
@@ -9,39 +10,55 @@ import typer
 
 from cluster.cli import flags
 from cluster.serve.launcher import launch
-from cluster.serve.settings import RouterSettings
+from cluster.serve.settings import DeviceChoice, RouterSettings
 from engine_core.errors import StartupError
+
+Host = Annotated[str, typer.Option(metavar="TEXT", help="The address to listen on.")]
+Port = Annotated[int, typer.Option(metavar="N", min=1, max=65535, help="The port to listen on.")]
+Device = Annotated[DeviceChoice, typer.Option(help="What the engines compute on. auto: GPUs, if Ray finds any.")]
+ApiKeys = Annotated[
+    list[str] | None,
+    typer.Option(
+        metavar="TEXT", envvar="COWNOSE_API_KEY", help="A key that requests must carry. Repeat it for several."
+    ),
+]
+AllowNoApiKey = Annotated[
+    bool, typer.Option("--allow-no-api-key", help="Listen beyond loopback even though requests need no key.")
+]
 
 
 def serve(
     *,
-    host: Annotated[str, typer.Option(metavar="TEXT", help="The address to listen on.")] = "127.0.0.1",
-    port: Annotated[int, typer.Option(metavar="N", min=1, max=65535, help="The port to listen on.")] = 8000,
+    host: Host = "127.0.0.1",
+    port: Port = 8000,
     replicas: Annotated[int, typer.Option(metavar="N", min=1, help="How many engines to run.")] = 1,
-    api_key: Annotated[
-        list[str] | None,
-        typer.Option(
-            metavar="TEXT", envvar="COWNOSE_API_KEY", help="A key that requests must carry. Repeat it for several."
-        ),
-    ] = None,
+    device: Device = "auto",
+    api_key: ApiKeys = None,
+    allow_no_api_key: AllowNoApiKey = False,
     **settings: Any,
 ) -> None:
     """Serve a model over an OpenAI-compatible API."""
-    try:
-        config = flags.read_config(settings)
-        launch(config, host=host, port=port, replicas=replicas, api_keys=_checked_keys(api_key or []))
-    except StartupError as error:
-        print(f"cownose: {error}", file=sys.stderr)
-        raise typer.Exit(1) from None
+    with one_line_errors():
+        config, router = flags.read_config(settings), router_settings(api_key, allow_no_api_key)
+        if config.role != "both":
+            raise StartupError("Invalid --role: Prefill and decode engines are two deployments of a Serve config.")
+        launch(config, router, host=host, port=port, replicas=replicas, device=device)
 
 
-def _checked_keys(keys: list[str]) -> tuple[str, ...]:
+flags.add_setting_flags(serve)
+
+
+def router_settings(api_keys: list[str] | None, allow_no_api_key: bool) -> RouterSettings:
     try:
-        return tuple(msgspec.convert({"api_keys": keys}, RouterSettings).api_keys)
+        return msgspec.convert({"api_keys": api_keys or [], "allow_no_api_key": allow_no_api_key}, RouterSettings)
     except msgspec.ValidationError:
         raise StartupError("Invalid --api-key: Expected visible ASCII characters, at least one and no space.") from None
 
 
-# Typer reads the signature. In it, one parameter for each setting takes the place of `**settings`.
-_own = list(inspect.signature(serve).parameters.values())[:-1]
-serve.__signature__ = inspect.Signature([*_own, *map(flags.parameter, flags.settings())])  # type: ignore[attr-defined]
+@contextmanager
+def one_line_errors() -> Iterator[None]:
+    try:
+        yield
+    except StartupError as error:
+        print(f"cownose: {error}", file=sys.stderr)
+        raise typer.Exit(1) from None

@@ -10,22 +10,27 @@ from ray.serve._private.api import _create_controller_and_proxy_refs
 from ray.serve.config import ControllerOptions
 from ray.serve.schema import ApplicationStatus
 
-from cluster.config import ServerConfig
 from cluster.serve.application import bind
 from cluster.serve.environment import LOOPBACK, uses_haproxy
+from cluster.serve.gpus import check_enough_gpus, count_gpus, uses_gpus
 from cluster.serve.log_relay import LogRelay
 from cluster.serve.node import start_ray
+from cluster.serve.settings import ApplicationArgs, RouterSettings
 from engine_core.errors import StartupError
 
 _APPLICATION = "cownose"
 
 
 class EmbeddedCluster:
-    def __init__(self, folder: Path, replicas: int) -> None:
+    def __init__(self, folder: Path, args: ApplicationArgs, replicas: int) -> None:
         self._replicas = replicas
         self._node = start_ray(folder)
         self._logs = LogRelay(Path(self._node.get_logs_dir_path()))
         logging.getLogger("ray.serve").setLevel(logging.ERROR)
+        self._on_gpus = uses_gpus(args, num_gpus := count_gpus())
+        if self._on_gpus:
+            needed = replicas * sum(config.tensor_parallel_size for config in args.models)
+            check_enough_gpus(needed, num_gpus, "Lower --replicas or --tensor-parallel-size, or pass --device cpu.")
 
     def listen(self, host: str, port: int) -> None:
         """Do what `serve.start` does, but for its wait for the proxies, which the replicas' start can overlap."""
@@ -37,12 +42,13 @@ class EmbeddedCluster:
             controller_options=ControllerOptions(),
         )
 
-    def deploy(self, config: ServerConfig, api_keys: tuple[str, ...]) -> None:
+    def deploy(self, args: ApplicationArgs, router: RouterSettings) -> None:
         """Start the replicas, without waiting for them. What stops one from starting would stop it again."""
         application = bind(
-            [config],
+            args,
+            router,
+            on_gpus=self._on_gpus,
             replicas=self._replicas,
-            api_keys=api_keys,
             max_constructor_retry_count=1,
             logging_config={"enable_access_log": False, "log_level": "WARNING"},
         )

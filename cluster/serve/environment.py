@@ -20,12 +20,18 @@ PRIVATE = {
 }
 """What keeps a cluster on loopback and silent, together with `make_private_home`."""
 
-_TUNING = {
+SERVE_SETTINGS = {
+    # Tokens go through HAProxy, in place of Serve's Python proxy, which costs several times the CPU.
     "RAY_SERVE_ENABLE_HA_PROXY": "1",
     "RAY_SERVE_THROUGHPUT_OPTIMIZED": "1",
+    "RAY_SERVE_HAPROXY_HARD_STOP_AFTER_S": "86400",  # Else a reload of HAProxy cuts open streams 120 s later.
+    "RAY_SERVE_FORCE_STOP_UNHEALTHY_REPLICAS": "1",  # Else a frozen engine keeps its GPU for the whole draining time.
+}
+"""What any cluster needs, embedded or not."""
+
+_TUNING = SERVE_SETTINGS | {
     "RAY_SERVE_LOG_TO_STDERR": "1",
     "RAY_SERVE_HAPROXY_NBTHREAD": "1",
-    "RAY_SERVE_HAPROXY_HARD_STOP_AFTER_S": "86400",  # Else a reload of HAProxy cuts open streams 120 s later.
     # There is no load balancer in front to wait for, and a new router should get traffic as soon as it answers.
     "RAY_SERVE_DIRECT_INGRESS_MIN_DRAINING_PERIOD_S": "0",
     "RAY_SERVE_HAPROXY_HEALTH_CHECK_RISE": "1",

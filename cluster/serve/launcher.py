@@ -17,28 +17,35 @@ from cluster.config import ServerConfig
 from cluster.serve.environment import LOOPBACK, prepare_environment, reserve_port
 from cluster.serve.preflight import Preflight
 from cluster.serve.processes import StopSignals, kill_descendants
+from cluster.serve.settings import ApplicationArgs, DeviceChoice, RouterSettings
 from engine_core.errors import StartupError
 
 
-def launch(config: ServerConfig, *, host: str, port: int, replicas: int, api_keys: tuple[str, ...]) -> None:
+def launch(
+    config: ServerConfig, router: RouterSettings, *, host: str, port: int, replicas: int, device: DeviceChoice
+) -> None:
     """Serve until a signal comes. A second signal cuts the streams that are still open."""
     started_at = time.monotonic()
     reservations = ExitStack()
     address = reservations.enter_context(_reserve(host, port)).getsockname()[0]
     with reservations, _private_folder() as folder, _own_processes() as signals:
+        if router.exposes(address):
+            raise StartupError(
+                f"Anyone who can reach {host} could use this server. Set --api-key, or pass --allow-no-api-key."
+            )
         prepare_environment(folder, address, port, reservations)
         preflight = Preflight(config)
         from cluster.serve.embedded import EmbeddedCluster
 
         preflight.is_done()  # Raises, if the model is known to be bad by now.
-        cluster = EmbeddedCluster(folder, replicas)
+        cluster = EmbeddedCluster(folder, ApplicationArgs([config], device), replicas)
         signals.listen()  # Ray's core has just set a handler of its own.
         preflight.is_done()
         cluster.listen(address, port)
         signals.wait_until(preflight.is_done)
-        cluster.deploy(preflight.pinned_config(), api_keys)
+        cluster.deploy(ApplicationArgs([preflight.pinned_config()], device), router)
         signals.wait_until(cluster.is_running)
-        signals.wait_until(lambda: _count_ready_engines(address, port, api_keys) >= replicas)
+        signals.wait_until(lambda: _count_ready_engines(address, port, tuple(router.api_keys)) >= replicas)
         url = f"http://[{address}]:{port}" if ":" in address else f"http://{address}:{port}"
         print(f"Serving {config.name} at {url} (ready in {time.monotonic() - started_at:.1f} s)", flush=True)
 

@@ -50,6 +50,6 @@ def _check(config: ServerConfig, answer: Connection) -> None:
         from workers.models.spec import read_spec  # Slow to import, and a missing model need not wait for it.
 
         read_spec(folder)
-        answer.send(model_folder(config.model, folder.name, weights=True))
+        answer.send(model_folder(config.model, folder.name, weights=config.load_format != "random"))
     except StartupError as error:
         answer.send(error)

@@ -4,25 +4,27 @@ import asyncio
 import secrets
 from typing import Any
 
-from ray.serve.handle import DeploymentHandle
 from starlette.types import ASGIApp
 
 from cluster.config import ServerConfig
-from cluster.routing.pool import EnginePool
-from cluster.serve import discovery
+from cluster.serve.controller import http_host
+from cluster.serve.discovery import Discovery, ModelDeployments
+from cluster.serve.gpus import hide_other_gpus
 from cluster.serve.operator_modules import allow_operator_modules
-from cluster.serve.settings import RouterSettings, read_settings
+from cluster.serve.settings import RouterSettings, read_router_settings
 
 
 class Router:
-    async def __init__(self, configs: list[ServerConfig], engines: list[DeploymentHandle[Any]]) -> None:  # type: ignore[misc]
+    async def __init__(self, models: list[ModelDeployments]) -> None:  # type: ignore[misc]
+        hide_other_gpus()
         # Serve opens the replica's port before it calls `reconfigure`. Until then, no key fits.
         self._settings = RouterSettings(api_keys=frozenset([secrets.token_hex()]))
-        self._pools = [EnginePool(config.name) for config in configs]
-        self._subscriptions = [
-            discovery.subscribe(handle, pool.update) for handle, pool in zip(engines, self._pools, strict=True)
-        ]
-        self._app = await asyncio.to_thread(self._build_app, configs)
+        self._discoveries = [Discovery(model) for model in models]
+        self._pools = [discovery.pool for discovery in self._discoveries]
+        self._host = await asyncio.to_thread(http_host)
+        self._app = await asyncio.to_thread(self._build_app, [model.config for model in models])
+        for discovery in self._discoveries:
+            await discovery.wait_for_own_model()
 
     def _build_app(self, configs: list[ServerConfig]) -> ASGIApp:
         # Imported late, so that the launcher, Serve's controller and the engines never load the text pipeline.
@@ -38,7 +40,7 @@ class Router:
         return self._app
 
     async def reconfigure(self, user_config: dict[str, Any]) -> None:
-        self._settings = read_settings(user_config, RouterSettings, "`user_config` of Router")
+        self._settings = read_router_settings(user_config, self._host)
 
     async def __del__(self) -> None:
         """Serve calls this once the open responses have ended."""

@@ -105,8 +105,8 @@ class Server(Program):
         wait_until(lambda: not any(e["running"] or e["waiting"] or e["kv_blocks_used"] for e in self.engines()))
 
 
-def client(url, key=KEY):
-    return httpx.Client(base_url=url, headers={"authorization": f"Bearer {key}"}, timeout=60, trust_env=False)
+def client(url, key=KEY, timeout=60):
+    return httpx.Client(base_url=url, headers={"authorization": f"Bearer {key}"}, timeout=timeout, trust_env=False)
 
 
 def story(max_tokens, **fields):
@@ -144,11 +144,15 @@ class Stream:
         self.response = http.send(
             http.build_request("POST", "/v1/completions", json={**request, "stream": True}), stream=True
         )
-        assert self.response.status_code == 200
+        assert self.response.status_code == 200, self.response.read()
         self._data = (line[6:] for line in self.response.iter_lines() if line.startswith("data: "))
-        self.events = [json.loads(next(self._data))]
+        self.events, self.times, self.ended = [json.loads(next(self._data))], [time.monotonic()], False
 
     def finish(self):
         """Read to the end, and return all the text."""
-        self.events += [json.loads(data) for data in self._data if data != "[DONE]"]
+        for data in self._data:
+            if data != "[DONE]":
+                self.events.append(json.loads(data))
+                self.times.append(time.monotonic())
+        self.ended = True
         return "".join(choice["text"] for event in self.events for choice in event.get("choices", ()))

@@ -108,15 +108,14 @@ def test_a_processor_in_the_working_directory_runs(installed):
     assert installed.http.post("/v1/completions", json=request).json()["choices"][0]["token_ids"] == [504] * 3
 
 
-def test_two_engines_share_the_work_and_a_killed_one_fails_only_its_own_stream(installed):
+def test_two_engines_share_the_work_and_a_killed_ones_stream_goes_on(installed):
     installed.wait_until_idle()
-    doomed, spared = Stream(installed.http, story(4000)), Stream(installed.http, story(60))
+    doomed, spared = Stream(installed.http, story(150)), Stream(installed.http, story(60))
     engine_id = doomed.response.headers["x-engine-id"]
     assert engine_id != spared.response.headers["x-engine-id"]
     os.kill(next(engine["pid"] for engine in installed.engines() if engine["id"] == engine_id), signal.SIGKILL)
-    doomed.finish()
-    assert f"Engine {engine_id} was lost" in doomed.events[-1]["error"]["message"]
-    assert spared.finish() == complete(installed.http, story(60))
+    assert doomed.finish().startswith(spared.finish())
+    assert [stream.events[-1]["choices"][0]["finish_reason"] for stream in (doomed, spared)] == ["length", "length"]
     wait_until(lambda: "was lost" in installed.output)
 
 

@@ -14,7 +14,8 @@ def launches(monkeypatch):
     launches = []
     monkeypatch.delenv("COWNOSE_API_KEY", raising=False)
     monkeypatch.setattr(
-        "cluster.cli.serve_command.launch", lambda config, **options: launches.append((config, options))
+        "cluster.cli.serve_command.launch",
+        lambda config, router, **options: launches.append((config, options | {"api_keys": tuple(router.api_keys)})),
     )
     return launches
 
@@ -25,7 +26,8 @@ def run(*arguments, **options):
 
 def test_the_defaults_are_the_configs_and_stay_on_loopback(launches):
     assert run().exit_code == 0
-    assert launches == [(ServerConfig(model="m"), {"host": "127.0.0.1", "port": 8000, "replicas": 1, "api_keys": ()})]
+    options = {"host": "127.0.0.1", "port": 8000, "replicas": 1, "device": "auto", "api_keys": ()}
+    assert launches == [(ServerConfig(model="m"), options)]
 
 
 def test_each_kind_of_flag_reaches_the_config(launches):
@@ -72,6 +74,13 @@ def test_a_taken_port_is_one_line():
         result = run("--port", str(port))
     assert result.exit_code == 1
     assert result.stderr == f"cownose: Cannot listen on 127.0.0.1 port {port}: Address already in use.\n"
+
+
+def test_listening_beyond_loopback_with_no_key_is_refused():
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    result = run("--host", "0.0.0.0", "--port", str(port), env={"COWNOSE_API_KEY": None})
+    assert result.exit_code == 1 and "--api-key" in result.stderr and "--allow-no-api-key" in result.stderr
 
 
 def test_the_settings_page_is_current():

@@ -1,0 +1,35 @@
+# One model on one GPU. Each further replica, and each further tensor-parallel rank, takes one more GPU.
+
+http_options:
+  host: 127.0.0.1
+  port: 8000
+
+# configs/cpu.yaml explains these.
+controller_options:
+  runtime_env:
+    env_vars:
+      RAY_SERVE_ENABLE_HA_PROXY: "1"
+      RAY_SERVE_THROUGHPUT_OPTIMIZED: "1"
+      RAY_SERVE_HAPROXY_HARD_STOP_AFTER_S: "86400"
+      RAY_SERVE_FORCE_STOP_UNHEALTHY_REPLICAS: "1"
+      RAY_SERVE_HAPROXY_RETRY_ON: "conn-failure\n    no option splice-request"
+
+applications:
+  - name: cownose
+    route_prefix: /
+    import_path: cluster.app:build
+    runtime_env:
+      env_vars:
+        HF_HUB_DISABLE_TELEMETRY: "1"
+    args:
+      device: gpu
+      models:
+        - model: Qwen/Qwen3-8B
+          tensor_parallel_size: 1
+    deployments:
+      - name: Router
+        num_replicas: 1
+        user_config:
+          api_keys: []
+      - name: Engine
+        num_replicas: 1
