@@ -28,7 +28,8 @@ class Meter:
         # A step that overlaps the one before it starts only when that one ends.
         seconds, self._stepped_at = now - max(submitted_at, self._stepped_at), now
         if num_prefill_tokens:
-            self.prefill_tokens_per_second.add(num_prefill_tokens, seconds)
+            # Without the fixed cost of a step, or short prompts would make long ones look dear to recompute.
+            self.prefill_tokens_per_second.add(num_prefill_tokens, max(seconds - self.step_seconds.value, seconds / 4))
         else:
             self.step_seconds.add(seconds, 1)
 
