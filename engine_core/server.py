@@ -7,13 +7,11 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 import zmq
-from msgspec.structs import replace
 
 from engine_core.engine import Engine
 from engine_core.listener import Listener
 from engine_core.messages import EngineLoad, Failure, RequestOutput
 from engine_core.request import Request
-from engine_core.stats import EngineStats
 from engine_core.transfer import PIECE_BYTES
 from engine_core.wire import (
     HEARTBEAT_SECONDS,
@@ -79,13 +77,6 @@ class EngineServer:
         self.info = engine.info
         self.load = engine.load()
         """As of the last step."""
-        self._stats = engine.stats()
-
-    @property
-    def stats(self) -> EngineStats:
-        """The counters so far, with the load of the last step."""
-        load = self.load
-        return replace(self._stats, running=load.running, waiting=load.waiting, kv_blocks_used=load.kv_blocks_used)
 
     @property
     def is_stalled(self) -> bool:

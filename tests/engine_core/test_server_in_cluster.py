@@ -64,7 +64,7 @@ def test_ordinary_frames_carry_no_stats_and_a_busy_engine_still_sends_them(start
     router.submit(long_request())
     *ordinary, _ = router.until(lambda report: report.stats and report.stats.generated_tokens > 10)
     assert any(report.outputs and not report.stats and not report.blocks for report in ordinary)
-    assert server.load.running == server.stats.running == 1
+    assert server.load.running == 1
 
 
 def test_withdrawing_takes_a_waiting_request_and_leaves_a_running_one(start, connect):
@@ -124,7 +124,7 @@ def test_a_decode_engine_pulls_what_a_draining_prefill_engine_has_leased(start, 
     assert prefill.thread.is_alive()
     replay = replace(request, output_token_ids=first, kv_transfer=KvTransfer(source=prefill.endpoint))
     assert first + connect(decode).generate(replay) == expected_tokens(request)
-    assert decode.stats.pulled_blocks == 12
+    assert decode._engine._stats.pulled_blocks == 12
     prefill.thread.join(5)
     assert not prefill.thread.is_alive()
 
@@ -147,4 +147,4 @@ def test_a_peer_that_cannot_be_used_means_recomputing(start, connect, monkeypatc
     # Only a hung peer may use up the time limit, which is otherwise longer than the test waits.
     server = start(kv_transfer_seconds=0.2 if fault == "hung" else 60)
     assert connect(server).generate(replace(request, kv_transfer=KvTransfer(source=source))) == expected_tokens(request)
-    assert (server.stats.failed_pulls, server.stats.pulled_blocks) == (1, 0)
+    assert (server._engine._stats.failed_pulls, server._engine._stats.pulled_blocks) == (1, 0)
