@@ -94,6 +94,7 @@ async def load(port: int, count: int, max_tokens: int, pause: float = 0.0) -> As
 
 
 async def measure(server: Server) -> None:
+    await asyncio.sleep(3)  # HAProxy is replaced once more after the start.
     processes = [(process, " ".join(process.cmdline())) for process in server.processes()]
     routers = [process for process, title in processes if "ServeReplica" in title and "Router" in title]
     proxies = [process for process, _ in processes if "haproxy" in process.name()]

@@ -1,7 +1,6 @@
 """A router's connection to one engine, on the asyncio loop."""
 
 import asyncio
-from collections.abc import Callable
 from typing import Protocol
 
 import zmq
@@ -11,7 +10,7 @@ from engine_core.wire import Channel, Endpoint, Hello, ProtocolError, Refusal, S
 
 _MAX_FRAMES_PER_TURN = 32
 """Then the loop's other tasks get a turn, however long the backlog."""
-_EVENTS, _POLLIN = int(zmq.EVENTS), int(zmq.POLLIN)
+_EVENTS, _POLLIN, _NOW = int(zmq.EVENTS), int(zmq.POLLIN), int(zmq.DONTWAIT)
 
 
 class EngineAddress(Struct, frozen=True, kw_only=True):
@@ -45,8 +44,11 @@ class Link:
         self._socket = router_socket(zmq.Context.instance(), address.endpoint)
         self._monitor = self._socket.get_monitor_socket(zmq.EVENT_DISCONNECTED, f"inproc://link-{id(self)}")
         self._socket.connect(address.endpoint.address)
-        self._watch(self._socket, self._receive)
-        self._watch(self._monitor, self._check_connection)
+        # Cheaper than `zmq.asyncio`, which makes a future for each frame. A descriptor signals only a change, and
+        # any use of its socket can swallow that, so each socket is also looked at now, and after each send.
+        self._loop.add_reader(self._socket.fileno(), self._receive)
+        self._loop.add_reader(self._monitor.fileno(), self._check_connection)
+        self._loop.call_soon(self._check_connection)
         self.send(Hello())
 
     def send(self, message: ToEngine) -> None:
@@ -63,30 +65,31 @@ class Link:
             self._loop.remove_reader(socket.fileno())
             socket.close(linger=0)
 
-    def _watch(self, socket: Socket, callback: Callable[[], None]) -> None:
-        # Cheaper than `zmq.asyncio`, which makes a future for each frame. The descriptor signals only a change, and
-        # any use of the socket can swallow that, so `callback` is also due now and after each send.
-        self._loop.add_reader(socket.fileno(), callback)
-        self._loop.call_soon(callback)
-
     def _receive_soon(self) -> None:
         if not self._is_receive_due:
             self._is_receive_due = True
-            self._loop.call_soon(self._receive)
+            self._loop.call_soon(self._receive_if_readable)
+
+    def _receive_if_readable(self) -> None:
+        self._is_receive_due = False
+        if _is_readable(self._socket):
+            self._receive()
 
     def _receive(self) -> None:
-        self._is_receive_due = False
+        """A signal nearly always means a frame, so it reads before it asks, which saves system calls for each token."""
         for _ in range(_MAX_FRAMES_PER_TURN):
-            if not _is_readable(self._socket):
-                return
-            self.silent_seconds = 0.0
             try:
-                message = self._channel.decode(self._socket.recv())
+                message = self._channel.decode(self._socket.recv(_NOW))
+            except zmq.Again:
+                return
             except ProtocolError as error:
                 return self._lose(str(error))
             if isinstance(message, Refusal):
                 return self._lose(f"it refused this router: {message.reason}")
+            self.silent_seconds = 0.0
             self._observer.link_message(self, message)
+            if not _is_readable(self._socket):
+                return
         self._receive_soon()
 
     def _check_connection(self) -> None:

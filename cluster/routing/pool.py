@@ -24,7 +24,9 @@ logger = logging.getLogger(__name__)
 TICK_SECONDS = 0.1
 MAX_WAITING_CALLS = 4096
 """For a first engine. The engines' own queues bound all other waiting."""
-_MAX_TICK_SECONDS = 0.5
+_LONE_TICK_SECONDS = 1.0
+"""With one engine there is nothing to move, and waking the loop costs as much as a token."""
+_MAX_LATE_SECONDS = 0.4
 """A later tick shows that the router itself was held up, and that time is not counted against an engine."""
 _RECONNECT_SECONDS = 0.5
 _DEMAND_SECONDS = 1.0
@@ -72,6 +74,7 @@ class EnginePool:
         self._num_waiting_calls = 0
         self._demanded_at = -_DEMAND_SECONDS
         self._timer: asyncio.TimerHandle | None = None
+        self._tick_due_at = 0.0
 
     @classmethod
     def for_config(cls, config: ServerConfig, on_demand: Callable[[], object] | None = None) -> Self:
@@ -98,8 +101,7 @@ class EnginePool:
             self._connect(engine_id)
         self._dispatcher.retry_stranded()
         self._changed.set()
-        if self._timer is None:
-            self._schedule_tick()
+        self._schedule_tick()
 
     def close(self) -> None:
         self._listed = {}
@@ -169,6 +171,7 @@ class EnginePool:
         elif engine is None and engine_id in self._listed:
             logger.warning("Cannot link to engine %s: %s.", engine_id, reason)
         self._drop(link, reason)
+        self._schedule_tick()
         asyncio.get_running_loop().call_later(_RECONNECT_SECONDS, self._connect, engine_id)
 
     def _connect(self, engine_id: str) -> None:
@@ -187,13 +190,21 @@ class EnginePool:
             self._drop(link, "it has drained")
 
     def _schedule_tick(self) -> None:
-        self._timer = asyncio.get_running_loop().call_later(TICK_SECONDS, self._tick, time.monotonic())
+        """Unless one is due sooner."""
+        seconds = _LONE_TICK_SECONDS if len(self._links) == 1 and self.is_ready else TICK_SECONDS
+        if self._timer:
+            if self._tick_due_at < time.monotonic() + seconds:
+                return
+            self._timer.cancel()
+        self._tick_due_at = time.monotonic() + seconds
+        self._timer = asyncio.get_running_loop().call_later(seconds, self._tick, seconds)
 
-    def _tick(self, scheduled_at: float) -> None:
+    def _tick(self, seconds: float) -> None:
+        now, self._timer = time.monotonic(), None
+        seconds += min(now - self._tick_due_at, _MAX_LATE_SECONDS)
         self._schedule_tick()
-        now = time.monotonic()
         for link in list(self._links.values()):
-            link.silent_seconds += min(now - scheduled_at, _MAX_TICK_SECONDS)
+            link.silent_seconds += seconds
             if link.silent_seconds > min(self._hang_seconds, self._stall_seconds) and self._is_hung(link):
                 self._patience[link.address.id] = 2 * link.silent_seconds
                 self.link_lost(link, f"it made no progress for {link.silent_seconds:.0f} s")
@@ -240,8 +251,7 @@ class EnginePool:
     async def _wait_until_ready(self) -> None:
         if self._num_waiting_calls >= MAX_WAITING_CALLS:
             raise NoEngineError(f"No engine of {self._model} is up, and {MAX_WAITING_CALLS} calls wait for one.")
-        if self._timer is None:
-            self._schedule_tick()
+        self._schedule_tick()
         self._demand()
         self._num_waiting_calls += 1
         try:

@@ -48,10 +48,12 @@ async def test_a_burst_with_a_new_prefix_stays_together_even_through_two_routers
 @with_rig
 async def test_a_hot_prefix_spreads(rig):
     pool = await rig.ready_pool(rig.engine("a"), rig.engine("b"))
-    await served(pool, with_prefix(0))
+    home, _ = await served(pool, with_prefix(0))
     await until(lambda: is_idle(pool))
-    counts = Counter([(await pool.submit([with_prefix(0, tail, max_tokens=500)])).engine_id for tail in range(60)])
-    assert sorted(counts.values()) == [30, 30]
+    chosen = [(await pool.submit([with_prefix(0, tail, max_tokens=500)])).engine_id for tail in range(60)]
+    assert chosen[:10] == [home] * 10
+    # The other has 513 tokens to compute, which weigh as much as four requests.
+    assert Counter(chosen)[home] == 32
 
 
 @with_rig
