@@ -11,12 +11,14 @@ import shutil
 import signal
 import socket
 import threading
+from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 
 import psutil
 import pytest
 import yaml
+from prometheus_client.parser import text_string_to_metric_families
 
 from cluster.serve.config_file import POLICY
 from tests.e2e.nodes import GPUS, HEAD, URL, WORKER, two_nodes
@@ -37,17 +39,18 @@ from workers.download import model_folder
 SEEDS = range(16)
 LENGTH = 200
 
-# Routers and engines import an operator's processors, so this one can tell what each of them sees.
+# Routers and engines import an operator's processors, so this one can tell what each of them sees. It changes no
+# token, but slows the engine, which would otherwise finish a stream before its client had read the start.
 WITNESS = """
-import os, pathlib, msgspec
+import os, pathlib, time, msgspec
 
 pathlib.Path(__file__).with_name(f"gpus-{os.getpid()}").write_text(os.environ["CUDA_VISIBLE_DEVICES"])
 
 class Arguments(msgspec.Struct):
     pass
 
-def nothing(token_ids, logits, args: Arguments):
-    pass
+def slow(token_ids, logits, args: Arguments):
+    time.sleep(0.001)
 """
 
 
@@ -69,11 +72,12 @@ def config(tmp_path_factory):
     for path in model_folder(MODEL, weights=False).glob("*token*"):
         shutil.copy(path, folder)
     tiny = {"model": str(folder), "dtype": "float32", "kv_cache_tokens": 16384, "max_model_len": 8192, "threads": 1}
+    tiny["logits_processors"] = {"slow": "witness:slow"}
 
     config = yaml.safe_load((ROOT / "configs/multi-node.yaml").read_text())
     [application] = config["applications"]
     application["args"]["models"] = [
-        tiny | {"served_model_name": "main", "logits_processors": {"nothing": "witness:nothing"}},
+        tiny | {"served_model_name": "main"},
         tiny | {"served_model_name": "pair", "tensor_parallel_size": 2},
         tiny | {"served_model_name": "split", "role": "prefill"},
         tiny | {"served_model_name": "split", "role": "decode"},
@@ -121,7 +125,7 @@ def streaming(expected, model="main"):
     def keep_asking(seed):
         with client(URL, timeout=START_SECONDS) as http:
             while not stop.is_set():
-                streams.append(stream := Stream(http, request(seed, model)))
+                streams.append(stream := Stream(http, request(seed, model, logits_processors=[{"type": "slow"}])))
                 assert token_ids(stream) == expected[seed]
 
     with ThreadPoolExecutor(len(expected)) as pool:
@@ -145,6 +149,21 @@ def strike(streams, engine_ids, fault):
     struck = [stream for stream in streams if not stream.ended]
     fault()
     return struck
+
+
+def counts(cluster, name):
+    """A counter of `/metrics`, by engine."""
+    families = text_string_to_metric_families(cluster.http.get("/metrics").text)
+    [family] = [each for each in families if each.name == f"cownose_{name}"]
+    return Counter({sample.labels["engine"]: sample.value for sample in family.samples})
+
+
+@contextmanager
+def expecting_more(cluster, name):
+    """Equal tokens would prove nothing if no request had moved."""
+    before = counts(cluster, name)
+    yield
+    wait_until(lambda: counts(cluster, name) - before)
 
 
 def report_stall(name, streams):
@@ -202,7 +221,8 @@ def test_two_ranks_wake_from_zero_match_one_rank_and_outlive_the_loss_of_one(clu
     [engine] = cluster.engines("pair")
     processes = cluster.head.processes() + cluster.worker.processes()
     [rank] = [process for process in processes if process.cmdline()[0].startswith("ray::Rank")]
-    with streaming([token_ids(Stream(cluster.http, request(0, "pair")))], "pair") as streams:
+    expected = [token_ids(Stream(cluster.http, request(seed, "pair"))) for seed in range(4)]
+    with expecting_more(cluster, "replays"), streaming(expected, "pair") as streams:
         strike(streams, [engine["id"]], rank.kill)
     cluster.wait_for_engines("pair", 1, other_than=[engine["id"]])
     assert not psutil.pid_exists(engine["pid"])
@@ -219,9 +239,9 @@ def test_prefill_and_decode_engines_give_the_same_tokens_and_scale_on_their_load
         cluster.put(config)
         wait_until(lambda: cluster.deployment("Engine-split-decode")["target_num_replicas"] == 2, 120)
     long = {"prompt": "All work and no play. " * 100, "length": 20}
-    assert token_ids(Stream(cluster.http, request(0, "split", **long))) == token_ids(
-        Stream(cluster.http, request(0, **long))
-    )
+    with expecting_more(cluster, "pulled_blocks"):
+        split, whole = (token_ids(Stream(cluster.http, request(0, model, **long))) for model in ("split", "main"))
+    assert split == whole
     scale_to_zero(cluster, config, "Engine-split-prefill", "Engine-split-decode")
 
 
@@ -255,7 +275,7 @@ def test_the_links_between_nodes_are_encrypted(cluster):
 @pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGSTOP], ids=lambda number: number.name)
 def test_a_killed_or_frozen_engine_costs_no_token(cluster, undisturbed, number):
     victim = cluster.engines("main")[0]
-    with streaming(undisturbed) as streams:
+    with expecting_more(cluster, "replays"), streaming(undisturbed) as streams:
         struck = strike(streams, [victim["id"]], lambda: os.kill(victim["pid"], number))
     report_stall(number.name, struck)
     assert victim["id"] not in [engine["id"] for engine in cluster.engines("main")]
@@ -288,7 +308,7 @@ def test_a_rolling_update_replaces_every_replica_under_load(cluster, config, und
 def test_the_loss_of_a_node_of_engines_costs_no_token(cluster, undisturbed):
     """This one ends the second node, so it comes last."""
     doomed = [engine["id"] for engine in cluster.wait_for_engines("main", 2) if engine["node"] == WORKER]
-    with streaming(undisturbed) as streams:
+    with expecting_more(cluster, "replays"), streaming(undisturbed) as streams:
         struck = strike(streams, doomed, cluster.lose_worker)
     report_stall("the loss of a node", struck)
     assert [engine["node"] for engine in cluster.engines("main")] == [HEAD]
