@@ -28,11 +28,12 @@ def launch(
     started_at = time.monotonic()
     reservations = ExitStack()
     address = reservations.enter_context(_reserve(host, port)).getsockname()[0]
+    if router.exposes(address):
+        reservations.close()
+        raise StartupError(
+            f"Anyone who can reach {host} could use this server. Set --api-key, or pass --allow-no-api-key."
+        )
     with reservations, _private_folder() as folder, _own_processes() as signals:
-        if router.exposes(address):
-            raise StartupError(
-                f"Anyone who can reach {host} could use this server. Set --api-key, or pass --allow-no-api-key."
-            )
         prepare_environment(folder, address, port, reservations)
         preflight = Preflight(config)
         from cluster.serve.embedded import EmbeddedCluster

@@ -1,3 +1,4 @@
+import signal
 import socket
 from pathlib import Path
 
@@ -81,6 +82,7 @@ def test_listening_beyond_loopback_with_no_key_is_refused():
         port = probe.getsockname()[1]
     result = run("--host", "0.0.0.0", "--port", str(port), env={"COWNOSE_API_KEY": None})
     assert result.exit_code == 1 and "--api-key" in result.stderr and "--allow-no-api-key" in result.stderr
+    assert signal.getsignal(signal.SIGTERM) != signal.SIG_IGN, "the launcher had already taken over this process"
 
 
 def test_the_settings_page_is_current():
