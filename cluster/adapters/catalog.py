@@ -123,7 +123,7 @@ class Catalog:
         model = self._base(setting.model).model
         try:
             return Target(name, model, int(time.time()), identify_adapter(setting.source))
-        except ValueError as error:
+        except (ValueError, OSError, RuntimeError) as error:  # The last two are from a path that no system has.
             raise BadRequestError(str(error), "source") from None
 
     async def _publish(self, name: str, entry: Entry | None) -> None:

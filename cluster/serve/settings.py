@@ -7,12 +7,12 @@ from typing import Annotated, Any, Literal, TypeVar
 import msgspec
 from msgspec import Meta, Struct
 
+from cluster.adapters.settings import AdapterSetting
 from cluster.config import ServerConfig
+from cluster.http.policy import ApiKey, Policy
 from cluster.serve.spelling import explain
 from engine_core.errors import StartupError
 
-ApiKey = Annotated[str, Meta(pattern=r"\A[!-~]+\Z")]
-"""Visible ASCII with no spaces, which is what a header can carry."""
 DeviceChoice = Literal["auto", "cpu", "gpu"]
 
 _SAME_IN_ALL_ROLES = ("model", "revision", "dtype", "quantization", "load_format", "tensor_parallel_size")
@@ -53,15 +53,21 @@ class ApplicationArgs(Struct, frozen=True, forbid_unknown_fields=True):
         return "-".join(["Engine", *name, *([] if config.role == "both" else [config.role])])
 
 
-class RouterSettings(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True):
+class RouterSettings(Policy, frozen=True, kw_only=True, omit_defaults=True):
     """Applied to running routers, with no restart."""
 
     api_keys: frozenset[ApiKey] = frozenset()
     allow_no_api_key: bool = False
+    loras: dict[str, AdapterSetting] = msgspec.field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if any(self.api_keys & tenant.api_keys for tenant in self.tenants.values()):
+            raise ValueError("A tenant's key is also in `api_keys`")
 
     @property
     def has_keys(self) -> bool:
-        return bool(self.api_keys)
+        return bool(self.api_keys or self.tenants)
 
     def exposes(self, host: str) -> bool:
         """Whether listening on `host` would let other machines in with no key, without that having been asked for."""

@@ -7,11 +7,12 @@ from msgspec.structs import replace
 
 from cluster.adapters.catalog import Catalog
 from cluster.adapters.settings import AdapterSetting
+from cluster.adapters.shared_store import SharedStore
 from cluster.adapters.store import LocalStore
 from cluster.http.app import create_app
 from cluster.http.policy import Policy, Tenant
 from cluster.pipeline.caller import LOCAL
-from cownose import AuthenticationError, BadRequestError, Client, NotFoundError, UnavailableError
+from cownose import AuthenticationError, BadRequestError, Client, NotFoundError
 from engine_core.errors import StartupError
 from tests.cluster.http.serving import refusal, serving
 from tests.cluster.pipeline.scripted import HELLO, MODEL, failed, fresh_model
@@ -20,8 +21,31 @@ from workers.adapter_files import identify_adapter
 POLICY = Policy(admin_keys=frozenset(["admin"]), tenants={"acme": Tenant(frozenset(["acme"]))})
 
 
-class LeasedStore(LocalStore):
-    lease_seconds = 0.05
+class Table:
+    """The calls of Ray's `GcsClient` that the store makes."""
+
+    def __init__(self):
+        self.values, self.is_down = {}, False
+
+    async def async_internal_kv_keys(self, prefix, namespace, timeout):
+        if self.is_down:
+            raise ConnectionError
+        return list(self.values)
+
+    async def async_internal_kv_multi_get(self, keys, namespace, timeout):
+        return {key: self.values[key] for key in keys}
+
+    async def async_internal_kv_put(self, key, value, overwrite, namespace, timeout):
+        self.values[key] = value
+
+    async def async_internal_kv_del(self, key, del_by_prefix, namespace, timeout):
+        del self.values[key]
+
+
+def shared_store(table, lease_seconds):
+    store = SharedStore(table, ConnectionError, "application")
+    store.lease_seconds = lease_seconds
+    return store
 
 
 def write_adapter(folder, content="weights"):
@@ -39,7 +63,10 @@ def model_with(engines, **config):
 
 @pytest.fixture
 def start_router(engines, tmp_path):
-    model, store = model_with(engines, loras={"fixed": write_adapter(tmp_path / "fixed", "fixed")}), LeasedStore()
+    model, store = (
+        model_with(engines, loras={"fixed": write_adapter(tmp_path / "fixed", "fixed")}),
+        shared_store(Table(), 0.05),
+    )
     with ExitStack() as stack:
 
         def start():
@@ -84,6 +111,9 @@ def test_a_refused_adapter_changes_nothing(start_router, engines, tmp_path):
     for name, source, cause in [("a", "", "Cannot read"), (MODEL, "other", "model's name"), ("a\n", "other", "128")]:
         with pytest.raises(BadRequestError, match=cause):
             client.load_adapter(name, tmp_path / source)
+    for source in ("~no-such-user/a", str(tmp_path / ("a" * 300))):
+        with pytest.raises(BadRequestError):
+            client.load_adapter("a", source)
     with pytest.raises(BadRequestError, match="settings"):
         client.unload_adapter("fixed")
     client.complete("a", model="fixed")
@@ -124,15 +154,12 @@ def test_a_bad_adapter_in_the_settings_fails_only_its_own_requests(engines, tmp_
 
 
 def test_adapters_are_served_while_their_store_is_down(engines, tmp_path):
-    async def fail():
-        raise UnavailableError("It is down.")
-
     async def run():
-        store = LocalStore()
-        catalog = Catalog([model_with(engines)], store)
+        table = Table()
+        catalog = Catalog([model_with(engines)], shared_store(table, 0))
         loaded = await catalog.load("a", AdapterSetting(write_adapter(tmp_path)), LOCAL)
         assert await catalog.find("a") == loaded
-        store.read = fail
+        table.is_down = True
         assert await catalog.find("a") == loaded
 
     asyncio.run(run())

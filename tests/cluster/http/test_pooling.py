@@ -14,6 +14,7 @@ from cownose import AsyncClient, Client
 from engine_core.errors import StartupError
 from engine_core.messages import RequestOutput
 from tests.cluster.http.serving import client_of, refusal
+from tests.cluster.http.test_fuzzing import draw
 from tests.cluster.pipeline.scripted import (
     HELLO,
     ScriptedEngines,
@@ -146,6 +147,18 @@ def test_one_failed_input_ends_the_whole_call(bert, embedder):
 def test_a_bad_input_is_refused_by_its_cause(bert, embedder, fields, cause):
     assert cause in refusal(bert.post("/v1/embeddings", json={"input": "a", **fields}))
     assert not embedder.running
+
+
+@pytest.mark.parametrize(("path", "engines_name"), [("/v1/embeddings", "embedder"), ("/v1/rerank", "reranker")])
+def test_no_request_is_a_500(bert, request, path, engines_name):
+    engines, document = request.getfixturevalue(engines_name), bert.get("/openapi.json").json()
+    schema, rng = (
+        document["paths"][path]["post"]["requestBody"]["content"]["application/json"]["schema"],
+        random.Random(0),
+    )
+    bodies = [draw(rng, schema, document["components"]["schemas"]) for _ in range(150)]
+    assert {bert.post(path, json=body).status_code for body in bodies} == {200, 400}
+    assert not engines.running
 
 
 def test_a_model_of_another_kind_names_the_route_that_it_serves(bert, http, embedder):

@@ -2,13 +2,14 @@ import copy
 import logging
 from contextlib import ExitStack
 
-import msgspec
 import pytest
 from msgspec.structs import replace
 
 from cluster.http.app import create_app
 from cluster.http.policy import Policy, Tenant
 from cluster.pipeline.caller import Caller
+from cluster.serve.settings import read_router_settings
+from engine_core.errors import StartupError
 from tests.cluster.http.serving import client_of, refusal, wait_until
 from tests.cluster.pipeline.scripted import HELLO, failed, fresh_model, stalling_after
 
@@ -54,10 +55,24 @@ def test_the_best_priority_follows_the_models_order():
     assert [model.priority(given, None, Caller(best_priority=5)) for given in (9, 3, None)] == [-5, -3, 0]
 
 
-def test_a_key_belongs_to_one_tenant():
-    with pytest.raises(msgspec.ValidationError, match="another tenant's") as caught:
-        msgspec.convert({"tenants": {"a": {"api_keys": ["secret"]}, "b": {"api_keys": ["secret"]}}}, Policy)
+@pytest.mark.parametrize(
+    "others",
+    [
+        {"api_keys": ["secret"]},
+        {"admin_keys": ["secret"]},
+        {"tenants": {name: {"api_keys": ["secret"]} for name in "ab"}},
+    ],
+)
+def test_a_tenants_key_is_no_one_elses(others):
+    with pytest.raises(StartupError, match="A tenant's key is also") as caught:
+        read_router_settings({"tenants": {"a": {"api_keys": ["secret"]}}} | others, "127.0.0.1")
     assert "secret" not in str(caught.value)
+
+
+def test_tenants_guard_a_public_address_and_an_admin_key_does_not():
+    assert read_router_settings({"tenants": {"a": {"api_keys": ["key"]}}}, "0.0.0.0").tenant_of(b"key") == "a"
+    with pytest.raises(StartupError, match="Anyone who can reach"):
+        read_router_settings({"admin_keys": ["key"]}, "0.0.0.0")
 
 
 def test_an_admin_key_alone_leaves_the_api_open(router):
