@@ -7,7 +7,16 @@ import typer
 from msgspec.structs import replace
 
 from cluster.cli import flags
-from cluster.cli.serve_command import AllowNoApiKey, ApiKeys, Device, Host, Port, one_line_errors, router_settings
+from cluster.cli.serve_command import (
+    AdminKeys,
+    AllowNoApiKey,
+    ApiKeys,
+    Device,
+    Host,
+    Port,
+    one_line_errors,
+    router_settings,
+)
 from cluster.config import ServerConfig
 from cluster.serve.config_file import serve_config
 from cluster.serve.settings import ApplicationArgs
@@ -40,12 +49,14 @@ def config(
     ] = None,
     device: Device = "auto",
     api_key: ApiKeys = None,
+    admin_key: AdminKeys = None,
     allow_no_api_key: AllowNoApiKey = False,
     **settings: Any,
 ) -> None:
     """Print a Ray Serve config for a model, to give to `serve deploy`."""
     with one_line_errors():
-        model, router = _with_absolute_paths(flags.read_config(settings)), router_settings(api_key, allow_no_api_key)
+        model = _with_absolute_paths(flags.read_config(settings))
+        router = router_settings(api_key, admin_key, allow_no_api_key)
         if router.exposes(host):
             raise StartupError(
                 f"Anyone who can reach {host} could use this server. Set --api-key, or pass --allow-no-api-key."

@@ -128,7 +128,7 @@ def test_an_output_that_is_not_this_batchs_is_left_alone(batch):
     cases = [
         (lines(2).replace(b"Hello", b"Other"), own + own[:30], "another input"),
         (lines(1), own, "another input"),
-        (lines(3), own.replace(b"SmolLM2", b"Other"), "not served now"),
+        (lines(2), own.replace(b"SmolLM2", b"Other") + own[:30], "not served now"),
         (lines(2), b"my notes", "not a record"),
         (lines(2), lines(2), "not a record"),
     ]

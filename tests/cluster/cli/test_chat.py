@@ -1,4 +1,7 @@
+import json
+
 import pytest
+from starlette.responses import Response
 
 from cluster.cli.chat_command import _Conversation
 from cownose import Client, ContextLengthError
@@ -30,6 +33,19 @@ def test_model_text_is_never_control_codes_or_markup(cownose, server):
     server.engines.script = saying("\x1b[2J\x1b]0;title\x07 [bold]a[/bold] \x9b1m\r\n\tb\u202e")
     result = cownose("chat", "Hi", "--url", server.url)
     assert result.stdout == "\\x1b[2J\\x1b]0;title\\x07 [bold]a[/bold] \\x9b1m\n\tb\\u202e\n"
+
+
+def test_reasoning_is_dimmed_and_kept_out_of_a_pipe(cownose, server):
+    def event(**delta):
+        choice = {"index": 0, "delta": delta, "finish_reason": None, "logprobs": None}
+        chunk = {"object": "chat.completion.chunk", "id": "a", "created": 0, "model": "m", "choices": [choice]}
+        return f"data: {json.dumps(chunk)}\n\n"
+
+    body = event(reasoning="Hmm\x07") + event(content="Yes") + "data: [DONE]\n\n"
+    server.fault = lambda path: "chat" in path and Response(body)
+    assert cownose("chat", "Hi", "--url", server.url).stdout == "Yes\n"
+    with terminal("chat", "Hi", "--url", server.url) as (_, type_):
+        type_(b"", b"\x1b[2mHmm\\x07\x1b[0m\r\n\r\nYes")
 
 
 def test_old_turns_make_room_only_for_a_message_that_can_fit(server):

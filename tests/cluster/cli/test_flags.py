@@ -61,6 +61,7 @@ def test_each_kind_of_flag_reaches_the_config(launches):
         ("--override-generation-config", '{"temprature": 1}', "temprature"),
         ("--override-generation-config", '{"top_p": 2}', "top_p"),
         ("--api-key", "", "at least one"),
+        ("--admin-key", "a b", "no space"),
     ],
 )
 def test_a_bad_value_is_one_line_that_names_the_flag(launches, flag, value, cause):

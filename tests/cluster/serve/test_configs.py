@@ -21,7 +21,7 @@ CONFIGS = sorted((ROOT / "configs").glob("*.yaml"))
 def run(*arguments):
     app = typer.Typer()
     app.command()(config_command)
-    return CliRunner().invoke(app, list(map(str, arguments)), env={"COWNOSE_API_KEY": None})
+    return CliRunner().invoke(app, list(map(str, arguments)), env={"COWNOSE_API_KEY": None, "COWNOSE_ADMIN_KEY": None})
 
 
 def check(text, folder):
@@ -93,11 +93,11 @@ def test_the_printed_config_holds_the_flags_that_were_given(tmp_path, monkeypatc
     monkeypatch.chdir(tmp_path)
     (tmp_path / "mine").mkdir()
     flags = ["--replicas", 3, "--dtype", "float32", "--no-speculation", "--host", "0.0.0.0", "--api-key", "007"]
-    application = check(run("mine", *flags).stdout, tmp_path)
+    application = check(run("mine", *flags, "--admin-key", "boss").stdout, tmp_path)
     model = {"model": str(tmp_path / "mine"), "dtype": "float32", "speculation": False, "served_model_name": "mine"}
     assert application["args"] == {"models": [model]}
     assert application["deployments"] == [
-        {"name": "Router", "num_replicas": 1, "user_config": {"api_keys": ["007"]}},
+        {"name": "Router", "num_replicas": 1, "user_config": {"api_keys": ["007"], "admin_keys": ["boss"]}},
         {"name": "Engine", "num_replicas": 3},
     ]
 
