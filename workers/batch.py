@@ -1,6 +1,7 @@
 """One step's tokens, laid out flat. The arrays are made once, at full size, and refilled for each step."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from copy import copy
 from dataclasses import dataclass
 
 import numpy as np
@@ -8,6 +9,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from engine_core.blocks import blocks_for
+from engine_core.trailing import TrailingKind
 from sampling.transfer import upload
 
 
@@ -18,6 +20,8 @@ class Tokens:
         self.count = step_array(1)
         self.rows = step_array(capacity)
         self.positions = step_array(capacity)
+        self.adapters = step_array(capacity)
+        """The slot of each one's adapter. 0 is none."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -37,7 +41,9 @@ class Carried:
 class Batch:
     """An array made by `_step_array` or `_row_array` reaches the device and the other ranks with no more code."""
 
-    def __init__(self, max_tokens: int, max_rows: int, max_model_len: int) -> None:
+    def __init__(
+        self, max_tokens: int, max_rows: int, max_model_len: int, trailing_kinds: Iterable[TrailingKind] = ()
+    ) -> None:
         self.step_arrays: list[NDArray[np.int32]] = []
         """Sent whole with each step."""
         self.row_arrays: list[NDArray[np.int32]] = []
@@ -47,15 +53,27 @@ class Batch:
 
         self.token_ids = self._step_array(max_tokens)
         self.inputs = Tokens(self._step_array, max_tokens)
+        self.ends = copy(self.inputs)
+        """The inputs, each at the position of the last in its row that is not a draft."""
+        self.ends.positions = self._step_array(max_tokens)
+        self.segments = self._step_array(max_tokens)
+        """For a cross-encoder, which of its two texts each input is in."""
+        self.image_rows = self._step_array(max_tokens)
+        """For a model that takes images, where each input's vector is among `image_vectors`, or -1 for text."""
         self.output_indexes = self._step_array(max_tokens)
         """The inputs whose logits are wanted, in the order of the logits."""
         self.outputs = Tokens(self._step_array, max_tokens)
         self.block_tables = self._row_array(max_rows, blocks_for(max_model_len))
         """[row, position // BLOCK_SIZE]"""
+        self.trailing_tables = {kind: self._row_array(*self.block_tables.shape) for kind in trailing_kinds}
+
+    def tables_of(self, kind: TrailingKind | None) -> NDArray[np.int32]:
+        return self.trailing_tables[kind] if kind else self.block_tables
 
     def fill(
         self, token_ids: Sequence[int], rows: Sequence[int], positions: Sequence[int], output_indexes: Sequence[int]
     ) -> None:
+        """Set `inputs.adapters` first."""
         inputs, outputs = self.inputs, self.outputs
         inputs.count[0] = num_inputs = len(token_ids)
         self.token_ids[:num_inputs] = token_ids
@@ -63,8 +81,10 @@ class Batch:
         inputs.positions[:num_inputs] = positions
         outputs.count[0] = num_outputs = len(output_indexes)
         self.output_indexes[:num_outputs] = output_indexes
-        outputs.rows[:num_outputs] = inputs.rows[self.output_indexes[:num_outputs]]
-        outputs.positions[:num_outputs] = inputs.positions[self.output_indexes[:num_outputs]]
+        chosen = self.output_indexes[:num_outputs]
+        outputs.rows[:num_outputs] = inputs.rows[chosen]
+        outputs.positions[:num_outputs] = inputs.positions[chosen]
+        outputs.adapters[:num_outputs] = inputs.adapters[chosen]
 
     def dump(self) -> bytes:
         """The step, less what is carried, for `load` on a batch of the same sizes."""

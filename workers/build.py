@@ -2,6 +2,7 @@
 
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing
+from dataclasses import replace
 from hashlib import sha256
 from pathlib import Path
 from typing import cast
@@ -19,14 +20,17 @@ from sampling.processors.registry import ProcessorRegistry
 from sampling.sampler import Sampler
 from workers.device import Device, choose_device
 from workers.download import model_folder
+from workers.gpu_readings import read_gpu
 from workers.host import free_memory, usable_cores
 from workers.loading import LoadedModel, load_model
 from workers.models.checkpoint import Checkpoint
+from workers.models.decoder_spec import DecoderSpec
+from workers.models.foreign_spec import ForeignSpec
 from workers.models.spec import ModelSpec, read_spec
 from workers.models.weights import Fp8Weights, RandomWeights, Weights
 from workers.ops.interface import Ops
 from workers.parallel.group import Follower, Group, Invitation, Leader
-from workers.parallel.shards import ShardedOps, ShardedWeights, shard_spec
+from workers.parallel.shards import ShardedOps, ShardedWeights, divisible_body, shard_spec
 from workers.runner import ModelRunner
 from workers.sizing import check_weights_fit
 
@@ -36,8 +40,10 @@ def build_engine(config: EngineConfig, leader: Leader | None = None, device: Dev
 
     With a `tensor_parallel_size` above 1, this is rank 0 and needs a `leader`, which the engine closes.
     """
+    device = device or choose_device()
     runner, info = build_runner(config, leader, device)
-    return Engine(config, info, runner, SuffixDrafter() if config.speculation else None)
+    drafter, readings = SuffixDrafter() if config.speculation else None, read_gpu if device.is_gpu else None
+    return Engine(runner.model.config, info, runner, drafter, runner.model.needs, read_gpu=readings)
 
 
 def build_runner(
@@ -48,22 +54,26 @@ def build_runner(
             on_failure.callback(leader.close)
         device, processors = device or choose_device(), ProcessorRegistry(config.logits_processors)
         config, spec, folder, weights = _find_model(config, device, leader)
+        if isinstance(spec.body, ForeignSpec):  # Its forward pass is Python's, and reads its tokens on the host.
+            device = replace(device, max_steps_in_flight=1, max_graph_tokens=0)
         digest = background.submit(_digest, folder, weights)
-        model = _load(config, spec, weights, device, leader)
+        model = _load(config, spec, folder, weights, device, leader)
         on_failure.pop_all()
 
     overlaps = device.max_steps_in_flight > 1
-    grammars = GrammarCompiler(folder, spec.vocab_size)
-    sampler = Sampler(model.ops.sampling, spec.vocab_size, processors, grammars, draws_ahead=overlaps)
+    grammars = GrammarCompiler(folder, spec.body.vocab_size)
+    sampler = Sampler(model.ops.sampling, spec.body.vocab_size, processors, grammars, draws_ahead=overlaps)
     if device.is_gpu:
         sampler.warm_up(device.torch_device)
     form = f"{config.dtype} {config.quantization} {model.ops.kv_layout} {config.tensor_parallel_size}"
     info = EngineInfo(
         fingerprint=sha256(digest.result() + form.encode()).digest(),
-        vocab_size=spec.vocab_size,
+        vocab_size=spec.body.vocab_size,
         max_model_len=model.max_model_len,
-        max_num_seqs=config.max_num_seqs,
+        max_num_seqs=model.config.max_num_seqs,
         kv_blocks_total=model.num_blocks,
+        task=spec.pooling.task if spec.pooling else "generate",
+        block_bytes=0 if leader else sum(cache[0].nbytes for cache in model.caches),
     )
     return ModelRunner(model, sampler, device.max_steps_in_flight, leader), info
 
@@ -72,8 +82,8 @@ def follow(config: EngineConfig, invitation: Invitation, rank: int, host: str, d
     """Be a rank above 0, on this machine's address `host`, until the leader leaves. Raises `StartupError`."""
     device = device or choose_device()
     with closing(Follower(invitation, host, rank, config.tensor_parallel_size)) as follower:
-        config, spec, _, weights = _find_model(config, device, follower)
-        model = _load(config, spec, weights, device, follower)
+        config, spec, folder, weights = _find_model(config, device, follower)
+        model = _load(config, spec, folder, weights, device, follower)
         with closing(model.ops):
             while follower.receive(model.batch):
                 model.forward()
@@ -88,7 +98,10 @@ def _find_model(
     if spec.is_fp8 and not (config.quantization and device.uses_triton):
         config = msgspec.structs.replace(config, quantization="fp8")
     device.check(config)
-    shard_spec(spec, config.tensor_parallel_size)
+    if config.tensor_parallel_size > 1:
+        shard_spec(divisible_body(spec), config.tensor_parallel_size)
+    if isinstance(spec.body, ForeignSpec) and (config.load_format == "random" or config.quantization == "fp8"):
+        raise StartupError(f"{spec.body.architecture} runs through transformers, which takes no random or FP8 weights.")
     if (size := group.size if group else 1) != config.tensor_parallel_size:
         raise StartupError(f"tensor_parallel_size is {config.tensor_parallel_size}, but the ranks started are {size}.")
     if group:
@@ -99,19 +112,25 @@ def _find_model(
     return config, spec, folder, Checkpoint(folder, is_fp8=spec.is_fp8)
 
 
-def _load(config: EngineConfig, spec: ModelSpec, weights: Weights, device: Device, group: Group | None) -> LoadedModel:
+def _load(
+    config: EngineConfig, spec: ModelSpec, folder: Path, weights: Weights, device: Device, group: Group | None
+) -> LoadedModel:
     dtype = getattr(torch, config.dtype)
     if not device.is_gpu:
-        num_values = weights.num_values() if isinstance(weights, Checkpoint) else spec.num_values()
+        described = spec.body.num_values() if isinstance(spec.body, DecoderSpec) else 0
+        num_values = weights.num_values() if isinstance(weights, Checkpoint) else described
         value_size = 1 if config.quantization else dtype.itemsize
         check_weights_fit(num_values * value_size // config.tensor_parallel_size, free_memory())
     if config.quantization == "fp8":
         weights = Fp8Weights(weights, device.torch_device)
     ops = _choose_ops(config, dtype, device)
     if group is None:
-        return load_model(config, spec, weights, ops, device, int)
-    weights, ops = ShardedWeights(weights, spec, group.rank, group.size), cast(Ops, ShardedOps(ops, group))
-    return load_model(config, shard_spec(spec, group.size), weights, ops, device, group.least)
+        return load_model(config, spec, folder, weights, ops, device, int)
+    whole = divisible_body(spec)
+    weights, ops = ShardedWeights(weights, whole, group.rank, group.size), cast(Ops, ShardedOps(ops, group))
+    return load_model(
+        config, replace(spec, body=shard_spec(whole, group.size)), folder, weights, ops, device, group.least
+    )
 
 
 def _choose_ops(config: EngineConfig, dtype: torch.dtype, device: Device) -> Ops:

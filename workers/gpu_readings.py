@@ -3,10 +3,11 @@
 import os
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass
 from typing import TypeVar
 
 import pynvml
+
+from engine_core.stats import GpuStats
 
 T = TypeVar("T")
 
@@ -16,19 +17,7 @@ _SLOWDOWNS = {
 }
 
 
-@dataclass(frozen=True)
-class GpuReadings:
-    """A reading that the GPU does not give is None."""
-
-    memory_used_bytes: int | None
-    memory_total_bytes: int | None
-    utilization: float | None
-    """The share of recent time in which a kernel ran, from 0 to 1."""
-    faults: tuple[str, ...]
-    """Any of `lost`, `uncorrected_memory_error`, `row_remapping_failed`, `thermal_slowdown` and `power_brake`."""
-
-
-def read_gpu() -> GpuReadings | None:
+def read_gpu() -> GpuStats | None:
     """Of the first visible GPU. None if there is none, or no NVML."""
     visible = os.environ.get("CUDA_VISIBLE_DEVICES", "0").partition(",")[0].strip()
     try:
@@ -41,13 +30,13 @@ def read_gpu() -> GpuReadings | None:
             pynvml.nvmlDeviceGetHandleByIndex(int(visible)) if by_index else pynvml.nvmlDeviceGetHandleByUUID(visible)
         )
     except pynvml.NVMLError as error:
-        return GpuReadings(None, None, None, ("lost",)) if error.value == pynvml.NVML_ERROR_GPU_IS_LOST else None
+        return GpuStats(None, None, None, ("lost",)) if error.value == pynvml.NVML_ERROR_GPU_IS_LOST else None
     finally:
         with suppress(pynvml.NVMLError):
             pynvml.nvmlShutdown()
 
 
-def _read(gpu: object) -> GpuReadings:
+def _read(gpu: object) -> GpuStats:
     def ask(query: Callable[..., T], *arguments: int) -> T | None:
         try:
             return query(gpu, *arguments)
@@ -63,7 +52,7 @@ def _read(gpu: object) -> GpuReadings:
         faults.append("uncorrected_memory_error")
     if (remapped := ask(pynvml.nvmlDeviceGetRemappedRows)) and remapped[3]:
         faults.append("row_remapping_failed")
-    return GpuReadings(
+    return GpuStats(
         None if memory is None else memory.used,
         None if memory is None else memory.total,
         None if rates is None else rates.gpu / 100,

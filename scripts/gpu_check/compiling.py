@@ -32,7 +32,7 @@ def launch_everything() -> None:
     def forward(batch):
         x = ops.embed(table, batch)
         queries = ops.rotate_and_store(ops.linear(ops.rms_norm(x, norm, 1e-6), qkv), layer, batch)
-        x.addend = ops.gated_linear(ops.attend(queries, layer, batch, batch.inputs), gated).data
+        x.addend = ops.activated_linear(ops.attend(queries, layer, batch, batch.inputs), gated, "silu").data
         return ops.rms_norm(x, norm, 1e-6)
 
     run_steps(ops, forward, [[(0, 0, 1)], [(0, 0, 128)]])

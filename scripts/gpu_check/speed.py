@@ -75,7 +75,7 @@ def time_engine(name: str, quantization: str | None = None) -> Iterator[Line]:
         yield at_least("bfloat16 product, TFLOP/s", arithmetic / 1e12, None)
     with tempfile.TemporaryDirectory() as folder:
         model_config(name).save_pretrained(folder)
-        spec = read_spec(Path(folder))
+        spec = read_spec(Path(folder)).body
         # Random weights repeat themselves, so drafts would flatter the engine.
         settings = {"speculation": False, "max_num_seqs": NUM_REQUESTS, "max_num_batched_tokens": 8 * NUM_REQUESTS}
         dtype = "bfloat16" if ON_GPU else "float32"

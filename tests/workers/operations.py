@@ -63,7 +63,7 @@ def linear_layer(kind, inputs, outputs, has_bias, ops, randn):
     def forward(batch):
         x = ops.rms_norm(ops.embed(table, batch), norm, 1e-6)
         if kind == "gated":
-            return ops.gated_linear(x, weight)
+            return ops.activated_linear(x, weight, "silu")
         x = ops.linear(x, weight, None if kind == "plain" else ops.embed(residual, batch))
         return ops.rms_norm(x, last_norm, 1e-6) if kind == "added and normed" else x
 

@@ -2,14 +2,18 @@
 
 import json
 import random
+import statistics
+from contextlib import closing
 
+import msgspec
 import pytest
 import torch
-from transformers import AutoModelForCausalLM
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
 
 from engine_core.config import EngineConfig
 from engine_core.errors import StartupError
-from tests.workers.tiny import VOCAB_SIZE, all_logits, relative_error, save_tiny_model
+from tests.engine_core.fakes import Recorder, new_request
+from tests.workers.tiny import SHAPE, VOCAB_SIZE, all_logits, relative_error, save_randomized, save_tiny_model
 from workers.build import build_engine
 from workers.ops.cpu.ops import CpuOps
 from workers.ops.reference import ReferenceOps
@@ -33,8 +37,52 @@ MODELS = {
     "qwen3": ("qwen3", {"head_dim": 128}),
     "qwen3 with yarn": ("qwen3", {"head_dim": 32, **rope("yarn", factor=4.0, original_max_position_embeddings=256)}),
     "mistral": ("mistral", {"sliding_window": 20, "head_dim": 80, "num_key_value_heads": 1}),
+    "mixtral": ("mixtral", {"num_local_experts": 4}),
+    "qwen3 experts": (
+        "qwen3_moe",
+        {
+            "num_experts": 7,
+            "num_experts_per_tok": 3,
+            "moe_intermediate_size": 20,
+            "mlp_only_layers": [1],
+            "num_hidden_layers": 3,
+        },
+    ),
+    "gemma3": (
+        "gemma3_text",
+        {
+            "head_dim": 32,
+            "sliding_window": 24,
+            "layer_types": ["sliding_attention", "full_attention"],
+            "rope_parameters": {
+                "sliding_attention": {"rope_type": "default", "rope_theta": 100.0},
+                "full_attention": {"rope_type": "linear", "rope_theta": 5000.0, "factor": 8.0},
+            },
+        },
+    ),
+    "qwen3.5": (
+        "qwen3_5_text",
+        {
+            "head_dim": 32,
+            "num_hidden_layers": 3,
+            "layer_types": ["linear_attention", "full_attention", "linear_attention"],
+            "linear_num_key_heads": 2,
+            "linear_num_value_heads": 4,
+            "linear_key_head_dim": 24,
+            "linear_value_head_dim": 72,
+        },
+    ),
+}
+FOREIGN_MODELS = {
+    "gpt2": ("gpt2", {"n_inner": 100, "bos_token_id": 0, "eos_token_id": 0}),
+    "phi3 with a window": ("phi3", {"sliding_window": 20, "pad_token_id": 0, "eos_token_id": 0}),
+    "granite": ("granite", {"attention_multiplier": 0.2, "logits_scaling": 2.0}),
 }
 TOKEN_IDS = random.Random(0).choices(range(VOCAB_SIZE), k=300)
+
+
+def median_error(actual, expected):
+    return statistics.median(map(relative_error, actual, expected))
 
 
 @pytest.mark.parametrize("name", MODELS)
@@ -45,9 +93,74 @@ def test_logits_match_transformers(name, tmp_path):
     assert relative_error(all_logits(tmp_path, ReferenceOps(torch.float32), TOKEN_IDS), expected) < 1e-4
     assert relative_error(all_logits(tmp_path, CpuOps(torch.float32, 2), TOKEN_IDS), expected) < 1e-4
 
-    theirs = AutoModelForCausalLM.from_pretrained(tmp_path, dtype=torch.bfloat16)(torch.tensor([TOKEN_IDS])).logits[0]
+    narrow = AutoModelForCausalLM.from_pretrained(tmp_path, dtype=torch.bfloat16, experts_implementation="eager")
+    theirs = narrow(torch.tensor([TOKEN_IDS])).logits[0]
     ours = all_logits(tmp_path, CpuOps(torch.bfloat16, 2), TOKEN_IDS)
-    assert relative_error(ours, expected) <= relative_error(theirs, expected)
+    # Any rounding sends a few tokens to other experts, and those few make up the total. The median shows the rest.
+    measure = median_error if "expert" in str(fields) else relative_error
+    assert measure(ours, expected) <= measure(theirs, expected)
+
+
+@pytest.mark.parametrize("name", ["qwen3", "mistral", "mixtral", "qwen3 experts", "gemma3", "qwen3.5", *FOREIGN_MODELS])
+@torch.no_grad()
+def test_logprobs_match_through_chunking_prefix_hits_preemption_and_rejected_drafts(name, tmp_path):
+    model_type, fields = (MODELS | FOREIGN_MODELS)[name]
+    model = save_tiny_model(tmp_path, model_type, **fields)
+    config = {"model": str(tmp_path), "dtype": "float32", "max_num_seqs": 3}
+    requests = [
+        new_request([*TOKEN_IDS[:70], *[seed] * seed], seed=seed, max_tokens=50, logprobs=5) for seed in range(1, 6)
+    ]
+    with closing(build_engine(EngineConfig(**config, speculation=False, enable_prefix_caching=False))) as engine:
+        alone = [Recorder(engine).run(request)[0] for request in requests]
+
+    with closing(build_engine(EngineConfig(**config, max_num_batched_tokens=37, kv_cache_tokens=256))) as engine:
+        recorder = Recorder(engine)
+        for request, output in zip(requests, alone, strict=True):
+            guess = [0 if index % 11 == 10 else token_id for index, token_id in enumerate(output.token_ids)]
+            recorder.add(msgspec.structs.replace(request, predicted_token_ids=guess))
+        recorder.step(8)
+        recorder.run(new_request(TOKEN_IDS[100:250], priority=-1))
+    outputs = [recorder.outputs[request.id] for request in requests]
+    assert any(event.kind == "preempted" for output in outputs for event in output.events)
+    assert all(output.num_accepted_drafts and output.num_rejected_drafts for output in outputs)
+    assert outputs[1].num_cached_tokens == 64
+
+    for request, output, expected in zip(requests, outputs, alone, strict=True):
+        assert output.token_ids == expected.token_ids
+        assert output.logprobs == expected.logprobs or name in FOREIGN_MODELS
+        logits = model(torch.tensor([request.prompt_token_ids + output.token_ids])).logits[0, -51:-1]
+        best = torch.tensor([entry.top_logprobs for entry in output.logprobs])
+        assert relative_error(best, logits.log_softmax(1).topk(5).values) < 1e-4
+
+
+@pytest.mark.parametrize(("model_type", "text"), [("gemma3", "gemma3"), ("qwen3_5", "qwen3.5")])
+@torch.no_grad()
+def test_the_text_model_of_a_multimodal_checkpoint_is_served(model_type, text, tmp_path):
+    tower = {
+        "hidden_size": 8,
+        "intermediate_size": 8,
+        "num_hidden_layers": 1,
+        "num_attention_heads": 2,
+        "depth": 1,
+        "num_heads": 2,
+    }
+    config = AutoConfig.for_model(model_type, text_config=SHAPE | MODELS[text][1], vision_config=tower)
+    model = save_randomized(AutoModelForImageTextToText.from_config(config), tmp_path)
+    expected = model(torch.tensor([TOKEN_IDS[:40]])).logits[0]
+    assert relative_error(all_logits(tmp_path, CpuOps(torch.float32, 1), TOKEN_IDS[:40]), expected) < 1e-4
+
+
+@torch.no_grad()
+def test_int8_weights_stay_close(tmp_path):
+    expected = save_tiny_model(tmp_path, tie_word_embeddings=True)(torch.tensor([TOKEN_IDS])).logits[0]
+    for dtype in (torch.bfloat16, torch.float32):
+        assert 1e-3 < relative_error(all_logits(tmp_path, CpuOps(dtype, 2, "int8"), TOKEN_IDS), expected) < 0.06
+
+
+def test_attention_that_we_cannot_compute_is_refused(tmp_path):
+    save_tiny_model(tmp_path, "gemma2", head_dim=16)
+    with pytest.raises(StartupError, match=r"Gemma2ForCausalLM .* softcap"):
+        build_engine(EngineConfig(model=str(tmp_path)))
 
 
 def test_a_sharded_checkpoint_gives_the_same_logits(tmp_path):

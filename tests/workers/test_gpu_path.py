@@ -210,10 +210,13 @@ def test_int8_is_refused_on_a_gpu(tiny):
 
 def test_the_profiling_run_sizes_the_pool_after_the_largest_step(tiny, monkeypatch):
     ops, spec, sizes = triton_ops(torch.float32, max_graph_tokens=1), read_spec(tiny[0]), []
-    model, norm = Decoder(spec, Checkpoint(tiny[0]), ops), ops.rms_norm
+    model, norm = Decoder(spec.body, Checkpoint(tiny[0]), ops), ops.rms_norm
     monkeypatch.setattr(ops, "rms_norm", lambda x, *rest: sizes.append(len(x.data)) or norm(x, *rest))
     monkeypatch.setattr(ops, "kv_memory", lambda: sizes[-1])
-    assert profile_kv_memory(config(tiny[0], max_num_batched_tokens=20, max_num_seqs=1), spec, model, ops) == 20
+    assert (
+        profile_kv_memory(config(tiny[0], max_num_batched_tokens=20, max_num_seqs=1), spec.max_positions, model, ops)
+        == 20
+    )
 
 
 def test_random_weights_need_only_a_config_and_the_cpu_needs_no_triton(tiny, tmp_path):

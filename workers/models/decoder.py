@@ -1,95 +1,110 @@
 """The decoder that serves every family."""
 
-from dataclasses import dataclass
+from collections import Counter
+from collections.abc import Callable, Mapping
+from functools import cache
 
 from torch import Tensor
 
-from workers.batch import Batch
-from workers.models.spec import ModelSpec
+from workers.batch import Batch, Tokens
+from workers.models.decoder_spec import AttentionSpec, DecoderSpec, Rope
+from workers.models.layers import LinearAttention, Loader, SelfAttention, only
+from workers.models.model import CacheKind
 from workers.models.weights import Weights
-from workers.ops.interface import Activations, Attention, Ops, Packed
-
-
-@dataclass(frozen=True, kw_only=True)
-class _Layer:
-    attention_norm: Packed
-    qkv: Packed
-    query_norm: Packed | None
-    key_norm: Packed | None
-    output: Packed
-    mlp_norm: Packed
-    gate_and_up: Packed
-    down: Packed
+from workers.ops.interface import Activations, Ops, Packed
 
 
 class Decoder:
-    def __init__(self, spec: ModelSpec, weights: Weights, ops: Ops) -> None:
+    def __init__(self, spec: DecoderSpec, weights: Weights, ops: Ops, *, has_head: bool = True) -> None:
         """Load the weights, in the order of their use."""
+        loader, shape = Loader(spec, weights, ops), (spec.vocab_size, spec.hidden_size)
         self._spec, self._ops = spec, ops
-        self._layers = [self._load_layer(weights, f"model.layers.{index}") for index in range(len(spec.windows))]
-        self._norm = ops.constant(weights.tensor("model.norm.weight", spec.hidden_size))
-        shape = spec.vocab_size, spec.hidden_size
-        head = None if spec.ties_embeddings else ops.pack(weights.tensor("lm_head.weight", *shape))
-        self._embedding = ops.pack(weights.tensor("model.embed_tokens.weight", *shape))
-        self._head = self._embedding if head is None else head
-        self._attention: list[Attention] = []
+        self._layers = [_Layer(loader, index) for index in range(len(spec.mixers))]
+        self._norm = loader.norm("norm", spec.hidden_size)
+        self._head = None
+        if has_head and not spec.ties_embeddings:
+            prefix = weights.find_prefix(["", "language_model."], "lm_head.weight")
+            self._head = ops.pack(weights.tensor(f"{prefix}lm_head.weight", *shape))
+        self._embedding = ops.pack(loader.tensor("embed_tokens.weight", *shape))
+        if has_head and spec.ties_embeddings:
+            self._head = self._embedding
 
-    @property
-    def caches(self) -> list[Tensor]:
-        return [attention.cache for attention in self._attention]
+        self.sites = loader.sites
+        self.image_vectors: Tensor | None = None
+        """Set before `capture`, for a model that takes images. See `Batch.image_rows`."""
+        self.block_bytes = Counter[CacheKind]({None: 0})
+        for layer in self._layers:
+            self.block_bytes[layer.mixer.cache_kind] += layer.mixer.block_bytes
 
-    def allocate_cache(self, num_blocks: int, max_model_len: int) -> None:
+    def allocate_cache(self, num_blocks: Mapping[CacheKind, int], max_model_len: int) -> list[Tensor]:
+        @cache
+        def rotation(rope: Rope) -> Tensor:
+            return self._ops.constant(rope.table(max_model_len, self._spec.head_dim))
+
+        mixers = [layer.mixer for layer in self._layers]
+        caches = [mixer.allocate_cache(num_blocks[mixer.cache_kind], rotation) for mixer in mixers]
+        return [each for each, mixer in zip(caches, mixers, strict=True) if mixer.cache_kind is None]
+
+    def capture(self, batch: Batch) -> Callable[[], Tensor]:
+        return self._ops.capture(self._forward, batch)
+
+    def _forward(self, batch: Batch) -> Activations:
         spec, ops = self._spec, self._ops
-        rotation = ops.constant(spec.rotation(max_model_len))
-        self._attention = [
-            Attention(
-                num_heads=spec.num_heads,
-                num_kv_heads=spec.num_kv_heads,
-                head_dim=spec.head_dim,
-                scale=spec.head_dim**-0.5,
-                window=window,
-                rotation=rotation,
-                query_norm=layer.query_norm,
-                key_norm=layer.key_norm,
-                norm_eps=spec.norm_eps,
-                cache=ops.kv_cache(num_blocks, spec.num_kv_heads, spec.head_dim),
-            )
-            for layer, window in zip(self._layers, spec.windows, strict=True)
-        ]
+        x = ops.embed(self._embedding, batch, spec.hidden_size**0.5 if spec.family.scales_embeddings else 1.0)
+        if self.image_vectors is not None:
+            x = ops.replace_rows(x, self.image_vectors, batch.image_rows)
+        for layer in self._layers:
+            # All that other tokens leave behind is in the cache once the last layer has stored their keys.
+            x = layer.forward(x, batch, batch.outputs if layer is self._layers[-1] else batch.inputs)
+        x = ops.rms_norm(x, self._norm, spec.norm_eps)
+        return x if self._head is None else ops.linear(x, self._head)
 
-    def forward(self, batch: Batch) -> Activations:
-        """The logits of the batch's outputs."""
-        ops, eps, tokens = self._ops, self._spec.norm_eps, batch.inputs
-        x = ops.embed(self._embedding, batch)
-        for layer, attention in zip(self._layers, self._attention, strict=True):
-            qkv = ops.linear(ops.rms_norm(x, layer.attention_norm, eps), layer.qkv)
-            queries = ops.rotate_and_store(qkv, attention, batch)
-            if layer is self._layers[-1]:  # All that other tokens leave behind is in the cache by now.
-                x, queries, tokens = ops.select_outputs(x, batch), ops.select_outputs(queries, batch), batch.outputs
-            x = ops.linear(ops.attend(queries, attention, batch, tokens), layer.output, add_to=x)
-            x = ops.linear(
-                ops.gated_linear(ops.rms_norm(x, layer.mlp_norm, eps), layer.gate_and_up), layer.down, add_to=x
-            )
-        return ops.linear(ops.rms_norm(x, self._norm, eps), self._head)
 
-    def _load_layer(self, weights: Weights, prefix: str) -> _Layer:
-        spec, ops = self._spec, self._ops
-        hidden, inner = spec.hidden_size, spec.intermediate_size
-        queries, keys = spec.num_heads * spec.head_dim, spec.num_kv_heads * spec.head_dim
-        attention, mlp = f"{prefix}.self_attn", f"{prefix}.mlp"
-        qkv = {f"{attention}.q_proj": queries, f"{attention}.k_proj": keys, f"{attention}.v_proj": keys}
-
-        def norm(name: str, size: int) -> Packed:
-            return ops.constant(weights.tensor(f"{name}.weight", size))
-
-        has_norms = spec.family.norms_queries_and_keys
-        return _Layer(
-            attention_norm=norm(f"{prefix}.input_layernorm", hidden),
-            qkv=ops.pack(*weights.linear(qkv, hidden)),
-            query_norm=norm(f"{attention}.q_norm", spec.head_dim) if has_norms else None,
-            key_norm=norm(f"{attention}.k_norm", spec.head_dim) if has_norms else None,
-            output=ops.pack(*weights.linear({f"{attention}.o_proj": hidden}, queries)),
-            mlp_norm=norm(f"{prefix}.post_attention_layernorm", hidden),
-            gate_and_up=ops.pack_gated(*weights.linear({f"{mlp}.gate_proj": inner, f"{mlp}.up_proj": inner}, hidden)),
-            down=ops.pack(*weights.linear({f"{mlp}.down_proj": hidden}, inner)),
+class _Layer:
+    def __init__(self, loader: Loader, index: int) -> None:
+        spec, name, mixer, experts = (
+            loader.spec,
+            f"layers.{index}",
+            loader.spec.mixers[index],
+            loader.spec.experts[index],
         )
+        hidden, inner = spec.hidden_size, spec.intermediate_size
+        self._spec, self._ops = spec, loader.ops
+
+        def norm(part: str) -> Tensor:
+            return loader.norm(f"{name}.{part}_layernorm", hidden)
+
+        self._before_mixer = norm("input")
+        self.mixer = (
+            SelfAttention(loader, name, mixer)
+            if isinstance(mixer, AttentionSpec)
+            else LinearAttention(loader, name, mixer)
+        )
+        self._after_mixer = self._after_mlp = None
+        if spec.family.norms_branches:
+            self._after_mixer, self._after_mlp = norm("post_attention"), norm("post_feedforward")
+        self._before_mlp = norm("pre_feedforward" if spec.family.norms_branches else "post_attention")
+        self._experts = loader.experts(name, experts) if experts else None
+        if not experts:
+            outputs = {f"{name}.mlp.gate_proj": inner, f"{name}.mlp.up_proj": inner}
+            self._gate_and_up = loader.linear(outputs, hidden, is_gated=True)
+            self._down = loader.linear({f"{name}.mlp.down_proj": hidden}, inner)
+
+    def forward(self, x: Activations, batch: Batch, tokens: Tokens) -> Activations:
+        """`x` is for the inputs, and the result for `tokens`."""
+        ops, eps, kind = self._ops, self._spec.norm_eps, self._spec.nonlinearity
+        mixed = self.mixer.mix(ops.rms_norm(x, self._before_mixer, eps), batch, tokens)
+        x = self._join(only(ops, x, batch, tokens), mixed, self.mixer.output, self._after_mixer, tokens)
+        normed = ops.rms_norm(x, self._before_mlp, eps)
+        if self._experts is not None:
+            return ops.mix_experts(normed, self._experts, kind, add_to=x)
+        inner = ops.activated_linear(normed, self._gate_and_up, kind, tokens)
+        return self._join(x, inner, self._down, self._after_mlp, tokens)
+
+    def _join(
+        self, x: Activations, branch: Activations, weight: Packed, norm: Tensor | None, tokens: Tokens
+    ) -> Activations:
+        """Project a branch back onto the residual stream."""
+        if norm is None:
+            return self._ops.linear(branch, weight, x, tokens)
+        return self._ops.rms_norm(self._ops.linear(branch, weight, None, tokens), norm, self._spec.norm_eps, add_to=x)

@@ -17,6 +17,10 @@ class Weights(ABC):
     @abstractmethod
     def tensor(self, name: str, *shape: int) -> Tensor: ...
 
+    def find_prefix(self, prefixes: list[str], name: str) -> str:
+        """The first under which the weights have this name, or else the first of all."""
+        return next((prefix for prefix in prefixes if prefix + name in self), prefixes[0])
+
     def matrix(self, layer: str, num_outputs: int, num_inputs: int) -> Tensor | Fp8:
         return self.tensor(f"{layer}.weight", num_outputs, num_inputs)
 

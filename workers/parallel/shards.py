@@ -6,18 +6,27 @@ from typing import Any
 from torch import Tensor
 
 from engine_core.errors import StartupError
-from workers.batch import Batch
+from workers.batch import Batch, Tokens
 from workers.fp8 import Fp8
+from workers.models.decoder_spec import DecoderSpec
 from workers.models.spec import ModelSpec
 from workers.models.weights import Weights
 from workers.ops.interface import Activations, Ops, Packed
 from workers.parallel.group import Group
 
+_DIVISIBLE_FAMILIES = ("llama", "mistral", "qwen2", "qwen3")
 _SPLIT_BY_INPUTS = ("o_proj", "down_proj")
 _SPLIT_BY_KV_HEADS = ("k_proj", "v_proj")
 
 
-def shard_spec(spec: ModelSpec, size: int) -> ModelSpec:
+def divisible_body(spec: ModelSpec) -> DecoderSpec:
+    if not isinstance(spec.body, DecoderSpec) or spec.config.model_type not in _DIVISIBLE_FAMILIES:
+        families = ", ".join(_DIVISIBLE_FAMILIES)
+        raise StartupError(f"Tensor parallelism does not support {spec.config.model_type}; it supports {families}.")
+    return spec.body
+
+
+def shard_spec(spec: DecoderSpec, size: int) -> DecoderSpec:
     """With fewer KV heads than ranks, several ranks hold the same one."""
 
     def fits(size: int) -> bool:
@@ -38,7 +47,7 @@ def shard_spec(spec: ModelSpec, size: int) -> ModelSpec:
 class ShardedWeights(Weights):
     """It is asked for the shapes of `shard_spec(spec, size)`."""
 
-    def __init__(self, source: Weights, spec: ModelSpec, rank: int, size: int) -> None:
+    def __init__(self, source: Weights, spec: DecoderSpec, rank: int, size: int) -> None:
         self._source, self._spec, self._rank, self._size = source, spec, rank, size
 
     def __contains__(self, name: str) -> bool:
@@ -75,12 +84,17 @@ class ShardedOps:
     def __getattr__(self, name: str) -> Any:
         return getattr(self._ops, name)
 
-    def embed(self, table: Packed, batch: Batch) -> Activations:
+    def embed(self, table: Packed, batch: Batch, scale: float = 1.0) -> Activations:
         """Only rank 0 samples, so only it knows the tokens that stayed on the device."""
-        return self._ops.exchange(self._ops.embed(table, batch), self._group.broadcast)
+        return self._ops.exchange(self._ops.embed(table, batch, scale), self._group.broadcast)
 
-    def linear(self, x: Activations, weight: Packed, add_to: Activations | None = None) -> Activations:
-        """The layers that add to the residual stream are those split by inputs. Rank 0 brings the stream to the sum."""
+    def linear(
+        self, x: Activations, weight: Packed, add_to: Activations | None = None, tokens: Tokens | None = None
+    ) -> Activations:
+        """The layers that add to the residual stream are those split by inputs. Rank 0 brings the stream to the sum.
+
+        There are no adapters here, so `tokens` is not used.
+        """
         if add_to is None:
             return self._ops.linear(x, weight)
         part = self._ops.linear(x, weight, add_to if self._group.rank == 0 else None)

@@ -35,7 +35,7 @@ _SPAN_BLOCKS = _SPAN // BLOCK_SIZE
 class Bundles(NamedTuple):
     starts: View
     """The first token of each bundle, and then the number of tokens."""
-    count: View
+    num_bundles: View
     max_tokens: int
     num_tokens: View
     rows: View
@@ -87,7 +87,7 @@ def find_bundles(job: Bundles, _task: int) -> None:
             job.starts[count] = token
             count += 1
     job.starts[count] = job.num_tokens[0]
-    job.count[0] = count
+    job.num_bundles[0] = count
 
 
 @native
@@ -102,8 +102,8 @@ def _shares_span(job: Bundles, token: int, span: int) -> bool:
 @native
 def attend(job: Attend, task: int) -> None:
     bundles, head, size = job.bundles, task % job.num_kv_heads, job.head_dim
-    bundle = bundles.count[0] - 1 - task // job.num_kv_heads  # A prompt's last tokens are the most work.
-    first, stop = np.int64(bundles.starts[bundle]), np.int64(bundles.starts[bundle + 1])
+    bundle = bundles.num_bundles[0] - 1 - task // job.num_kv_heads  # A prompt's last tokens are the most work.
+    first, stop = int(bundles.starts[bundle]), int(bundles.starts[bundle + 1])
     num_rows, width = (stop - first) * job.group, (size + TILE_COLUMNS - 1) // TILE_COLUMNS * TILE_COLUMNS
     state = _State(
         local(job.queries, num_rows, width),

@@ -4,9 +4,11 @@ from typing import NamedTuple
 
 import numpy as np
 
+from workers.ops.cpu.adapters import Adapters, expand
 from workers.ops.cpu.compiler import native
+from workers.ops.cpu.nonlinear import activate
 from workers.ops.cpu.tile import TILE_COLUMNS, TILE_ROWS, TILE_VECTORS, Walk, rows_in_word, tile
-from workers.ops.cpu.vectors import LANES, LOG2_E, Vector, exp2, fma, load, maximum, splat, store
+from workers.ops.cpu.vectors import LANES, Vector, fma, load, store
 from workers.ops.cpu.views import View, address, itemsize, local
 
 ROWS_PER_TASK = 32 * TILE_ROWS
@@ -17,82 +19,98 @@ _STREAM_AHEAD_BYTES = 4096
 
 
 class Panels(NamedTuple):
+    """One matrix, or one for each expert."""
+
     weights: View
     scales: View
     """For each output. All are 1 unless the weights are int8."""
     bias: View
-    count: int
+    per_matrix: int
     num_words: int
 
 
 class Product(NamedTuple):
     out: View
     x: View
-    count: View
+    num_rows: View
     panels: Panels
-    zeros: View
+    bands: View
+    """[band, (first row, the row after its last, expert)]"""
+    has_bands: bool
+    adapters: Adapters
+    has_adapters: bool
+    nonlinearity: View
+    is_gated: bool
     accumulates: bool
     """Whether to add to what `out` holds."""
+    zeros: View
     num_threads: int
 
 
 @native
-def linear(job: Product, task: int) -> None:
-    tables, sums = local(np.int64, 2, TILE_VECTORS), local(np.float32, TILE_ROWS, TILE_COLUMNS)
-    panel, first, stop = _piece(job, task)
+def multiply(job: Product, task: int) -> None:
+    """A task is one panel and one band of rows."""
+    starts, sums = local(np.int64, 2, TILE_VECTORS), local(np.float32, TILE_ROWS, TILE_COLUMNS)
+    band, place = divmod(task, job.panels.per_matrix)
+    first, stop, expert = _band(job, band)
+    panel = expert * job.panels.per_matrix + place
     for row in range(first, stop, TILE_ROWS):
-        _multiply(job, sums, tables, panel, row, first, stop)
-        for index in range(min(TILE_ROWS, stop - row)):
-            out = job.out[row + index] + panel * TILE_COLUMNS
-            for column in range(0, TILE_COLUMNS, LANES):
-                result = _result(job.panels, panel, sums[index], column)
-                store(out, column, load(out, column) + result if job.accumulates else result)
+        height = min(TILE_ROWS, stop - row)
+        right, ahead = _walks(job, starts, panel, (row - first) // TILE_ROWS, (stop - first - 1) // TILE_ROWS + 1)
+        tile(sums, job.zeros, job.x + row, height, job.panels.weights, right, ahead, 1, job.panels.num_words)
+        if job.has_adapters:
+            expand(job.adapters, sums, starts, panel, job.num_threads, row, height)
+        for index in range(height):
+            _finish(job, job.out[row + index], sums[index], panel, place)
 
 
 @native
-def gated_linear(job: Product, task: int) -> None:
-    tables, sums = local(np.int64, 2, TILE_VECTORS), local(np.float32, TILE_ROWS, TILE_COLUMNS)
-    panel, first, stop = _piece(job, task)
-    for row in range(first, stop, TILE_ROWS):
-        _multiply(job, sums, tables, panel, row, first, stop)
-        for index in range(min(TILE_ROWS, stop - row)):
-            out = job.out[row + index] + panel * GATED_COLUMNS
-            for column in range(0, GATED_COLUMNS, LANES):
-                gate = _result(job.panels, panel, sums[index], column)
-                up = _result(job.panels, panel, sums[index], GATED_COLUMNS + column)
-                store(out, column, gate * up / (1.0 + exp2(maximum(splat(-87.0), gate) * -LOG2_E, itemsize(out) == 2)))
-
-
-@native
-def _result(panels: Panels, panel: int, sums: View, column: int) -> Vector:
-    output = panel * TILE_COLUMNS + column
-    return fma(load(sums, column), load(panels.scales, output), load(panels.bias, output))
-
-
-@native
-def _piece(job: Product, task: int) -> tuple[int, int, int]:
-    """A task's panel and rows. The rows are split evenly, in whole tiles."""
-    count, band = job.count[0], task // job.panels.count
+def _band(job: Product, band: int) -> tuple[int, int, int]:
+    """With no experts, the rows are split evenly, in whole tiles."""
+    if job.has_bands:
+        return job.bands[band, 0] + 0, job.bands[band, 1] + 0, job.bands[band, 2] + 0
+    count = job.num_rows[0]
     num_bands, num_tiles = (count + ROWS_PER_TASK - 1) // ROWS_PER_TASK, (count + TILE_ROWS - 1) // TILE_ROWS
-    first, stop = band * num_tiles // num_bands * TILE_ROWS, (band + 1) * num_tiles // num_bands * TILE_ROWS
-    return task - band * job.panels.count, first, min(stop, count)
+    return band * num_tiles // num_bands * TILE_ROWS, min((band + 1) * num_tiles // num_bands * TILE_ROWS, count), 0
 
 
 @native
-def _multiply(job: Product, sums: View, tables: View, panel: int, row: int, first: int, stop: int) -> None:
-    """One tile of a task."""
-    weights, num_words = job.panels.weights, job.panels.num_words
-    start, num_tiles = address(weights[panel]), (stop - first + TILE_ROWS - 1) // TILE_ROWS
-    step_bytes = TILE_COLUMNS * rows_in_word(weights) * itemsize(weights)
+def _walks(job: Product, starts: View, panel: int, tile_index: int, num_tiles: int) -> tuple[Walk, Walk]:
+    """Along a panel, and along what to fetch meanwhile."""
+    weights = job.panels.weights
+    start, step_bytes = address(weights[panel]), TILE_COLUMNS * rows_in_word(weights) * itemsize(weights)
     if num_tiles == 1 and itemsize(weights) > 1:  # Bound by memory alone. Widening int8 leaves time to look further.
         ahead, stride = start + _STREAM_AHEAD_BYTES, step_bytes
     else:
         # Each tile fetches its share of the panel that this thread is likely to take next. Matrices lie in the order
         # of their use, so this runs on into the next one.
         stride = (step_bytes + num_tiles - 1) // num_tiles
-        ahead = address(weights[panel + job.num_threads]) + (row - first) // TILE_ROWS * num_words * stride
+        ahead = address(weights[panel + job.num_threads]) + tile_index * job.panels.num_words * stride
     for vector in range(TILE_VECTORS):
-        tables[0, vector] = start + vector * step_bytes // TILE_VECTORS
-        tables[1, vector] = ahead + vector * stride // TILE_VECTORS
-    right, fetched = Walk(tables, 0, step_bytes), Walk(tables + 1, 0, stride)
-    tile(sums, job.zeros, job.x + row, min(TILE_ROWS, stop - row), weights, right, fetched, 1, num_words)
+        starts[0, vector] = start + vector * step_bytes // TILE_VECTORS
+        starts[1, vector] = ahead + vector * stride // TILE_VECTORS
+    return Walk(starts, 0, step_bytes), Walk(starts + 1, 0, stride)
+
+
+@native
+def _finish(job: Product, out: View, sums: View, panel: int, place: int) -> None:
+    """Write one row of a tile."""
+    is_rough = itemsize(out) == 2
+    if job.is_gated:
+        for column in range(0, GATED_COLUMNS, LANES):
+            gate = activate(_output(job.panels, sums, panel, column), job.nonlinearity, is_rough)
+            store(out, place * GATED_COLUMNS + column, gate * _output(job.panels, sums, panel, GATED_COLUMNS + column))
+        return
+    for column in range(0, TILE_COLUMNS, LANES):
+        values = _output(job.panels, sums, panel, column)
+        if job.nonlinearity[0]:
+            values = activate(values, job.nonlinearity, is_rough)
+        if job.accumulates:
+            values += load(out, place * TILE_COLUMNS + column)
+        store(out, place * TILE_COLUMNS + column, values)
+
+
+@native
+def _output(panels: Panels, sums: View, panel: int, column: int) -> Vector:
+    output = panel * TILE_COLUMNS + column
+    return fma(load(sums, column), load(panels.scales, output), load(panels.bias, output))

@@ -1,5 +1,6 @@
-"""The operations on the CPU. Each records a stage; a captured forward pass then runs them all in one compiled call."""
+"""The operations on the CPU. Each records stages; a captured forward pass then runs them all in one compiled call."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Literal
@@ -8,35 +9,44 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
-from torch.nn.functional import pad
 
 from engine_core.config import BLOCK_SIZE
+from engine_core.trailing import RecurrentState
 from workers.batch import Batch, Tokens
 from workers.host import default_kv_memory, usable_cores
-from workers.ops.cpu import attention, matmul, rotary, rowwise
+from workers.ops.cpu import adapters, attention, experts, matmul, packing, recurrence, rotary, rowwise
 from workers.ops.cpu.compiler import HAS_BFLOAT16_DOT
-from workers.ops.cpu.rowwise import TOKENS_PER_TASK
+from workers.ops.cpu.nonlinear import polynomial
+from workers.ops.cpu.packing import Matrix, pack_matrix
 from workers.ops.cpu.sampling import CpuSampling
-from workers.ops.cpu.storage import Arena, RowBuffers, Rows
-from workers.ops.cpu.threads import Program, Stage, Team
+from workers.ops.cpu.storage import Arena, RowBuffers, Rows, round_up
+from workers.ops.cpu.tape import Tape
+from workers.ops.cpu.threads import Team
 from workers.ops.cpu.tile import TILE_COLUMNS, TILE_ROWS
 from workers.ops.cpu.vectors import LANES, LOG2_E
-from workers.ops.interface import Attention
+from workers.ops.interface import MAX_JOINT_RANK, Attention, Nonlinearity, Recurrence
+
+_NO_WINDOW = 2**30
+_NO_BANDS = np.zeros((1, 3), np.int32)
 
 
 @dataclass(frozen=True)
-class Matrix:
-    panels: matmul.Panels
-    num_outputs: int
-    num_inputs: int
+class Experts:
+    router: Matrix
+    gate_and_up: Matrix
+    down: Matrix
+    top_k: int
+    renormalizes: bool
 
 
 class CpuOps:
     kv_layout = "cpu"
 
+    _tape: Tape
+
     def __init__(self, dtype: torch.dtype, num_threads: int, quantization: Literal["int8"] | None = None) -> None:
         self.dtype = dtype
-        self._is_quantized = quantization == "int8"
+        self._weight_dtype = torch.int8 if quantization else dtype
         # What the tile multiplies weights by. Without the instruction for it, narrowing them would gain nothing.
         self._factor_dtype = dtype if HAS_BFLOAT16_DOT else torch.float32
         self.step_overhead = 16.0 if self._factor_dtype == torch.bfloat16 else 8.0
@@ -44,150 +54,208 @@ class CpuOps:
         self.sampling = CpuSampling(self._team)
         self._arena = Arena()
         self._zeros = torch.zeros(TILE_COLUMNS).expand(TILE_ROWS, -1)
-        self._stages: list[Stage] = []
-        self._exchanges: list[tuple[Program, NDArray[np.int32], Tensor, Callable[[Tensor], None]]] = []
-        self._buffers = RowBuffers(0)
-        self._bundles: dict[tuple[Tokens, int], attention.Bundles] = {}
+        self._buffers: dict[int, RowBuffers] = {}
 
     def kv_memory(self) -> int:
         return default_kv_memory(min(1.0, self._team.size / usable_cores()))
 
     def constant(self, values: Tensor) -> Tensor:
-        padded = pad(values, (0, -values.shape[-1] % LANES))
-        return self._arena.zeros(*padded.shape, dtype=torch.float32).copy_(padded)
+        *rows, width = values.shape
+        return self._arena.zeros(*rows, round_up(width, LANES), dtype=torch.float32)[..., :width].copy_(values)
 
     def pack(self, weight: Tensor, bias: Tensor | None = None) -> Matrix:
-        num_outputs, num_inputs = weight.shape
-        scales, dtype = torch.ones(num_outputs), torch.int8 if self._is_quantized else self.dtype
-        if self._is_quantized:
-            scales = weight.abs().amax(dim=1).float().clamp(min=1e-30) / 127
-            weight = (weight / scales.unsqueeze(1)).round_()
-        per_word, word_type = {torch.int8: (2, torch.int16), torch.bfloat16: (2, torch.int32)}.get(
-            dtype, (1, torch.int32)
-        )
-        padding = (0, -num_inputs % per_word, 0, -num_outputs % TILE_COLUMNS)
-        padded = (pad(weight, padding) if any(padding) else weight).to(dtype).contiguous()
-        words = padded.view(word_type).unflatten(0, (-1, TILE_COLUMNS)).mT
-        weights = self._arena.zeros(*words.shape, per_word, dtype=dtype)
-        weights.view(word_type).squeeze(3).copy_(words)
-        bias = torch.zeros(num_outputs) if bias is None else bias.float()
-        panels = matmul.Panels(weights, pad(scales, padding[2:]), pad(bias, padding[2:]), *words.shape[:2])
-        return Matrix(panels, num_outputs, num_inputs)
+        return pack_matrix(self._arena, self._weight_dtype, weight, bias, is_gated=False)
 
     def pack_gated(self, weight: Tensor, bias: Tensor | None = None) -> Matrix:
-        def interleave(rows: Tensor) -> Tensor:
-            halves = rows.view(2, len(weight) // 2, -1)
-            halves = pad(halves, (0, 0, 0, -halves.shape[1] % matmul.GATED_COLUMNS))
-            return halves.unflatten(1, (-1, matmul.GATED_COLUMNS)).transpose(0, 1).flatten(0, 2)
+        return pack_matrix(self._arena, self._weight_dtype, weight, bias, is_gated=True)
 
-        packed = self.pack(interleave(weight), None if bias is None else interleave(bias).flatten())
-        return Matrix(packed.panels, len(weight) // 2, packed.num_inputs)
+    def pack_experts(
+        self, router: Tensor, gate_and_up: Tensor, down: Tensor, top_k: int, renormalizes: bool
+    ) -> Experts:
+        scores = pack_matrix(self._arena, self.dtype, router, None, is_gated=False)
+        return Experts(scores, self.pack_gated(gate_and_up), self.pack(down), top_k, renormalizes)
+
+    def set_adapter(self, weight: Matrix, slot: int, factors: tuple[Tensor, Tensor] | None) -> None:
+        packing.set_adapter(weight, self.dtype, slot, factors)
 
     def kv_cache(self, num_blocks: int, num_kv_heads: int, head_dim: int) -> Tensor:
         return self._arena.zeros(num_blocks, num_kv_heads, 2, BLOCK_SIZE * head_dim, dtype=self.dtype)
 
-    def embed(self, table: Matrix, batch: Batch) -> Rows:
-        out = self._buffers.take(batch.inputs.count, table.num_inputs, torch.float32)
-        job = rowwise.Gather(out.data, table.panels, batch.token_ids, out.count, out.width)
-        self._stages.append(Stage(rowwise.embed, job, out.count, TOKENS_PER_TASK))
-        return out
+    def state_cache(self, num_blocks: int, *shape: int) -> Tensor:
+        return self._arena.zeros(num_blocks, *shape, dtype=torch.float32)
 
-    def rms_norm(self, x: Rows, weight: Tensor, eps: float) -> Rows:
-        out = self._buffers.take(x.count, x.width, self._factor_dtype)
-        job = rowwise.Norm(out.data, x.data, weight, x.count, x.width, float(eps))
-        self._stages.append(Stage(rowwise.rms_norm, job, x.count, TOKENS_PER_TASK))
-        return out
+    def embed(self, table: Matrix, batch: Batch, scale: float = 1.0) -> Rows:
+        out = self._tape.buffers.take(batch.inputs.count, table.num_inputs, torch.float32)
+        job = rowwise.Embedding(out.data, table.panels, batch.token_ids, out.count, out.width, float(scale))
+        return self._tape.add_rowwise(rowwise.embed, job, out)
 
-    def linear(self, x: Rows, weight: Matrix, add_to: Rows | None = None) -> Rows:
-        out = add_to or self._buffers.take(x.count, weight.num_outputs, torch.float32)
-        return self._product(matmul.linear, out, x, weight, accumulates=add_to is not None)
+    def look_up(self, table: Tensor, indexes: NDArray[np.int32], batch: Batch, add_to: Rows | None = None) -> Rows:
+        out = add_to or self._tape.buffers.take(batch.inputs.count, table.shape[1], torch.float32)
+        return self._gather(out, table, indexes, accumulates=add_to is not None)
 
-    def gated_linear(self, x: Rows, weight: Matrix) -> Rows:
-        out = self._buffers.take(x.count, weight.num_outputs, self._factor_dtype)
-        return self._product(matmul.gated_linear, out, x, weight, accumulates=False)
+    def replace_rows(self, x: Rows, table: Tensor, indexes: NDArray[np.int32]) -> Rows:
+        return self._gather(x, table, indexes)
+
+    def select_outputs(self, x: Rows, batch: Batch) -> Rows:
+        out = self._tape.buffers.take(batch.outputs.count, x.width, x.data.dtype)
+        return self._gather(out, x.data, batch.output_indexes)
+
+    def rms_norm(self, x: Rows, weight: Tensor, eps: float, add_to: Rows | None = None) -> Rows:
+        out = add_to or self._tape.buffers.take(x.count, x.width, self._factor_dtype)
+        bias = self.constant(torch.zeros(x.width))
+        job = rowwise.Norm(out.data, x.data, weight, bias, x.count, x.width, float(eps), False, add_to is not None)
+        return self._tape.add_rowwise(rowwise.normalize, job, out)
+
+    def layer_norm(self, x: Rows, weight: Tensor, bias: Tensor, eps: float) -> Rows:
+        out = self._tape.buffers.take(x.count, x.width, torch.float32)
+        job = rowwise.Norm(out.data, x.data, weight, bias, x.count, x.width, float(eps), True, False)
+        return self._tape.add_rowwise(rowwise.normalize, job, out)
+
+    def gate(self, x: Rows, gates: Rows) -> Rows:
+        return self._tape.add_rowwise(rowwise.gate, rowwise.Gate(x.data, gates.data, x.count, x.width), x)
+
+    def linear(self, x: Rows, weight: Matrix, add_to: Rows | None = None, tokens: Tokens | None = None) -> Rows:
+        out = add_to or self._tape.buffers.take(x.count, weight.num_outputs, torch.float32)
+        return self._multiply(out, x, weight, tokens=tokens, accumulates=add_to is not None)
+
+    def activated_linear(self, x: Rows, weight: Matrix, kind: Nonlinearity, tokens: Tokens | None = None) -> Rows:
+        out = self._tape.buffers.take(x.count, weight.num_outputs, self._factor_dtype)
+        return self._multiply(out, x, weight, kind, tokens)
+
+    def mix_experts(self, x: Rows, weights: Experts, kind: Nonlinearity, add_to: Rows) -> Rows:
+        tape, scores = self._tape, self.linear(x, weights.router)
+        pairs = len(x.data), weights.top_k
+        routing = experts.Routing(
+            *(scores.data, x.count, scores.width, weights.top_k, weights.renormalizes),
+            *(np.zeros(pairs, np.int32), np.zeros(pairs, np.float32), np.zeros(pairs, np.int32)),
+            *(np.zeros(math.prod(pairs), np.int32), np.zeros(1, np.int32)),
+            *(np.zeros((math.prod(pairs), 3), np.int32), np.zeros(1, np.int32)),
+        )
+        tape.add_rowwise(experts.choose, routing, scores)
+        tape.add_single(experts.sort_by_expert, routing)
+
+        def rows(width: int, dtype: torch.dtype) -> Rows:
+            return self._row_buffers(math.prod(pairs)).take(routing.num_rows, width, dtype)
+
+        inputs = self._gather(rows(x.width, self._factor_dtype), x.data, routing.sources)
+        inner = rows(weights.gate_and_up.num_outputs, self._factor_dtype)
+        self._multiply(inner, inputs, weights.gate_and_up, kind, routing=routing)
+        results = self._multiply(rows(x.width, torch.float32), inner, weights.down, routing=routing)
+        return tape.add_rowwise(
+            experts.combine, experts.Combination(add_to.data, results.data, routing, x.width), add_to
+        )
 
     def rotate_and_store(self, qkv: Rows, layer: Attention, batch: Batch) -> Rows:
-        queries = self._buffers.take(qkv.count, layer.num_heads * layer.head_dim, self._factor_dtype)
-        has_norms = layer.query_norm is not None and layer.key_norm is not None
+        queries = self._tape.buffers.take(qkv.count, layer.num_heads * layer.head_dim, self._factor_dtype)
+        norms = [norm for norm in (layer.query_norm, layer.key_norm) if norm is not None]
         job = rotary.Rotation(
             queries=queries.data,
             cache=layer.cache,
             qkv=qkv.data,
-            count=qkv.count,
+            num_tokens=qkv.count,
             rows=batch.inputs.rows,
             positions=batch.inputs.positions,
-            block_tables=batch.block_tables,
+            block_tables=batch.tables_of(layer.cache_kind),
             rotation=layer.rotation,
-            norms=self.constant(
-                torch.stack([layer.query_norm, layer.key_norm]) if has_norms else torch.ones(2, layer.head_dim)
-            ),
-            has_norms=has_norms,
+            norms=self.constant(torch.stack(norms) if norms else torch.ones(2, layer.head_dim)),
+            has_norms=bool(norms),
             eps=float(layer.norm_eps),
             query_scale=layer.scale * LOG2_E,
             num_kv_heads=layer.num_kv_heads,
             group=layer.num_heads // layer.num_kv_heads,
             head_dim=layer.head_dim,
         )
-        self._stages.append(Stage(rotary.rotate_and_store, job, qkv.count, TOKENS_PER_TASK, layer.num_kv_heads))
-        return queries
+        return self._tape.add_rowwise(rotary.rotate_and_store, job, queries, layer.num_kv_heads)
 
     def attend(self, queries: Rows, layer: Attention, batch: Batch, tokens: Tokens) -> Rows:
-        out = self._buffers.take(queries.count, queries.width, self._factor_dtype)
+        out = self._tape.buffers.take(queries.count, queries.width, self._factor_dtype)
         group = layer.num_heads // layer.num_kv_heads
-        bundles = self._find_bundles(batch, tokens, max(1, attention.BUNDLE_ROWS // group))
-        shape = layer.num_kv_heads, group, layer.head_dim, layer.window or 2**30
+        bundles = self._tape.bundles(tokens, batch.tables_of(layer.cache_kind), max(1, attention.BUNDLE_ROWS // group))
+        shape = layer.num_kv_heads, group, layer.head_dim, layer.window or _NO_WINDOW
         job = attention.Attend(out.data, queries.data, layer.cache, bundles, self._zeros, *shape)
-        self._stages.append(Stage(attention.attend, job, bundles.count, parts=layer.num_kv_heads))
+        self._tape.add(attention.attend, job, bundles.num_bundles, parts=layer.num_kv_heads)
         return out
 
-    def select_outputs(self, x: Rows, batch: Batch) -> Rows:
-        out = self._buffers.take(batch.outputs.count, x.width, x.data.dtype)
-        job = rowwise.Gather(out.data, x.data, batch.output_indexes, out.count, x.width)
-        self._stages.append(Stage(rowwise.select, job, out.count, TOKENS_PER_TASK))
+    def recur(self, projected: Rows, layer: Recurrence, batch: Batch) -> Rows:
+        tape, tokens, (num_taps, channels) = self._tape, batch.inputs, layer.taps.shape
+        runs = tape.runs(tokens, tokens.rows, len(tokens.rows))
+        places = recurrence.Places(runs, tokens.positions, batch.ends.positions, batch.tables_of(RecurrentState()))
+        mixed = tape.buffers.take(tokens.count, channels, torch.float32)
+        job = recurrence.Convolution(mixed.data, projected.data, layer.taps, layer.history, places, num_taps, channels)
+        tape.add(recurrence.convolve, job, runs.num_runs, parts=math.ceil(channels / recurrence.CHANNELS_PER_TASK))
+        out = tape.buffers.take(tokens.count, layer.num_heads * layer.value_dim, self._factor_dtype)
+        rule = recurrence.DeltaRule(
+            *(out.data, mixed.data, projected.data, layer.states, places),
+            *(layer.decay_rates, layer.decay_biases, layer.norm, self._zeros, float(layer.norm_eps)),
+            *(layer.num_key_heads, layer.num_heads, layer.key_dim, layer.value_dim),
+        )
+        tape.add(recurrence.apply_delta_rule, rule, runs.num_runs, parts=layer.num_heads)
         return out
 
     def exchange(self, x: Rows, collective: Callable[[Tensor], None]) -> Rows:
-        """It ends a compiled call, since the collective is Python's to make."""
-        self._exchanges.append((Program(self._stages), x.count, x.data[:, : x.width], collective))
-        self._stages = []
+        self._tape.add_callback(x, collective)
         return x
 
     def capture(self, forward: Callable[[Batch], Rows], batch: Batch) -> Callable[[], Tensor]:
-        self._stages, self._buffers, self._bundles = [], RowBuffers(len(batch.token_ids)), {}
-        exchanges = self._exchanges = []
+        self._tape = Tape(self._team, self._row_buffers(len(batch.token_ids)))
         result = forward(batch)
-        program, columns = Program(self._stages), result.data[:, : result.width]
+        parts, count, columns = self._tape.finish(), result.count, result.data[:, : result.width]
 
         def run() -> Tensor:
             if batch.carried:
                 batch.carried.write(torch.from_numpy(batch.token_ids))
-            for before, count, values, collective in exchanges:
-                self._team.run(before)
-                if count[0]:
-                    collective(exchanged := values[: count[0]].contiguous())
-                    values[: count[0]] = exchanged
-            self._team.run(program)
-            return columns[: result.count.item()]
+            for part in parts:
+                part()
+            return columns[: count.item()]
 
         return run
 
     def close(self) -> None:
         self._team.close()
 
-    def _product(
-        self, kernel: Callable[[matmul.Product, int], None], out: Rows, x: Rows, weight: Matrix, *, accumulates: bool
-    ) -> Rows:
-        job = matmul.Product(out.data, x.data, x.count, weight.panels, self._zeros, accumulates, self._team.size)
-        self._stages.append(Stage(kernel, job, x.count, matmul.ROWS_PER_TASK, weight.panels.count))
-        return out
+    def _row_buffers(self, capacity: int) -> RowBuffers:
+        return self._buffers.setdefault(capacity, RowBuffers(capacity))
 
-    def _find_bundles(self, batch: Batch, tokens: Tokens, size: int) -> attention.Bundles:
-        """Once in a step, for all the layers."""
-        if (tokens, size) not in self._bundles:
-            starts, count = np.zeros(len(tokens.rows) + 1, np.int32), np.zeros(1, np.int32)
-            job = attention.Bundles(
-                starts, count, size, tokens.count, tokens.rows, tokens.positions, batch.block_tables
-            )
-            self._stages.append(Stage(attention.find_bundles, job, np.ones(1, np.int32)))
-            self._bundles[tokens, size] = job
-        return self._bundles[tokens, size]
+    def _gather(self, out: Rows, source: Tensor, indexes: NDArray[np.int32], *, accumulates: bool = False) -> Rows:
+        job = rowwise.Gather(out.data, source, indexes, out.count, out.width, accumulates)
+        return self._tape.add_rowwise(rowwise.gather, job, out)
+
+    def _multiply(
+        self,
+        out: Rows,
+        x: Rows,
+        weight: Matrix,
+        kind: Nonlinearity | None = None,
+        tokens: Tokens | None = None,
+        *,
+        accumulates: bool = False,
+        routing: experts.Routing | None = None,
+    ) -> Rows:
+        tape, every = self._tape, np.arange(len(x.data), dtype=np.int32)
+        if x.data.dtype != self._factor_dtype:
+            x = self._gather(tape.buffers.take(x.count, x.width, self._factor_dtype), x.data, every)
+        shrunk = tape.buffers.take(x.count, MAX_JOINT_RANK, self._factor_dtype)
+        like = torch.empty(1, dtype=self.dtype)
+        adapted = adapters.Adapters(weight.adapters, tokens.adapters if tokens else every, shrunk.data, like)
+        if tokens:
+            runs = tape.runs(tokens, tokens.adapters, 4 * TILE_ROWS, ignored_key=0)
+            num_words = math.ceil(x.width * self.dtype.itemsize / 4)
+            tape.add(adapters.shrink, adapters.Shrink(adapted, runs, x.data, num_words, self._zeros), runs.num_runs)
+        job = matmul.Product(
+            out=out.data,
+            x=x.data,
+            num_rows=x.count,
+            panels=weight.panels,
+            bands=routing.bands if routing else _NO_BANDS,
+            has_bands=routing is not None,
+            adapters=adapted,
+            has_adapters=tokens is not None,
+            nonlinearity=polynomial(kind),
+            is_gated=weight.is_gated,
+            accumulates=accumulates,
+            zeros=self._zeros,
+            num_threads=self._team.size,
+        )
+        count, per_task = (routing.num_bands, 1) if routing else (x.count, matmul.ROWS_PER_TASK)
+        tape.add(matmul.multiply, job, count, per_task, weight.panels.per_matrix)
+        return out

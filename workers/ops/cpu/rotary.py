@@ -12,7 +12,7 @@ from engine_core.config import BLOCK_SIZE
 from workers.ops.cpu.compiler import native
 from workers.ops.cpu.rowwise import task_tokens
 from workers.ops.cpu.tile import rows_in_word
-from workers.ops.cpu.vectors import LANES, lane_numbers, load, splat, store, store_below, sum_lanes, where
+from workers.ops.cpu.vectors import LANES, dot, load, store, store_below, where
 from workers.ops.cpu.views import View, local, raw
 
 _LARGEST_VALUE = 3e38
@@ -22,7 +22,7 @@ class Rotation(NamedTuple):
     queries: View
     cache: View
     qkv: View
-    count: View
+    num_tokens: View
     rows: View
     positions: View
     block_tables: View
@@ -42,7 +42,7 @@ class Rotation(NamedTuple):
 def rotate_and_store(job: Rotation, task: int) -> None:
     head, size, num_heads = task % job.num_kv_heads, job.head_dim, job.num_kv_heads * job.group
     pair = local(job.cache, 2, size + LANES)
-    for token in task_tokens(job.count, task // job.num_kv_heads):
+    for token in task_tokens(job.num_tokens, task // job.num_kv_heads):
         qkv, position = job.qkv[token], job.positions[token]
         for query in range(head * job.group, (head + 1) * job.group):
             _rotate(job, job.queries[token] + query * size, qkv + query * size, job.norms[0], position, job.query_scale)
@@ -55,10 +55,7 @@ def rotate_and_store(job: Rotation, task: int) -> None:
 def _rotate(job: Rotation, out: View, x: View, norm: View, position: int, scale: float) -> None:
     half, angles = job.head_dim // 2, job.rotation[position]
     if job.has_norms:
-        squares = splat(0.0)
-        for dim in range(0, job.head_dim, LANES):
-            squares += where(lane_numbers() < job.head_dim - dim, load(x, dim) * load(x, dim), 0.0)
-        scale /= np.sqrt(sum_lanes(squares) / job.head_dim + job.eps)
+        scale /= np.sqrt(dot(x, x, job.head_dim) / job.head_dim + job.eps)
     for dim in range(0, half, LANES):
         low, high = load(x, dim) * load(norm, dim) * scale, load(x, half + dim) * load(norm, half + dim) * scale
         cos, sin = load(angles, dim), load(angles, half + dim)

@@ -1,65 +1,101 @@
 """Kernels that work on each token's row by itself. Rows are padded with zeros to whole vectors."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from workers.ops.cpu.compiler import native
+from workers.ops.cpu.nonlinear import times_sigmoid
 from workers.ops.cpu.tile import TILE_COLUMNS, rows_in_word
-from workers.ops.cpu.vectors import LANES, fma, load, splat, store, sum_lanes
+from workers.ops.cpu.vectors import LANES, fma, lane_numbers, load, splat, store, store_below, sum_lanes, where
 from workers.ops.cpu.views import View
 
 TOKENS_PER_TASK = 16
 
 
 @native
-def task_tokens(count: View, task: int) -> range:
-    return range(task * TOKENS_PER_TASK, min((task + 1) * TOKENS_PER_TASK, count[0]))
+def task_tokens(num_tokens: View, task: int) -> range:
+    return range(task * TOKENS_PER_TASK, min((task + 1) * TOKENS_PER_TASK, num_tokens[0]))
+
+
+class Embedding(NamedTuple):
+    out: View
+    panels: Any
+    """A matrix's, so a model whose head is its embedding holds it once."""
+    token_ids: View
+    num_tokens: View
+    width: int
+    scale: float
+
+
+@native
+def embed(job: Embedding, task: int) -> None:
+    per_word = rows_in_word(job.panels.weights)
+    for token in task_tokens(job.num_tokens, task):
+        token_id = job.token_ids[token]
+        panel, scale = job.panels.weights[token_id // TILE_COLUMNS], np.float32(job.panels.scales[token_id] * job.scale)
+        store(job.out[token], (job.width - 1) // LANES * LANES, splat(0.0))
+        for column in range(job.width):
+            job.out[token, column] = panel[column // per_word, token_id % TILE_COLUMNS, column % per_word] * scale
 
 
 class Gather(NamedTuple):
     out: View
     source: View
     indexes: View
-    count: View
+    """A negative one leaves its row as it is."""
+    num_tokens: View
     width: int
+    accumulates: bool
 
 
 @native
-def embed(job: Gather, task: int) -> None:
-    """The source is a matrix's `Panels`, so a model whose head is its embedding holds it once."""
-    per_word = rows_in_word(job.source.weights)
-    for token in task_tokens(job.count, task):
-        token_id = job.indexes[token]
-        panel, scale = job.source.weights[token_id // TILE_COLUMNS], job.source.scales[token_id]
-        for column in range(job.width):
-            job.out[token, column] = panel[column // per_word, token_id % TILE_COLUMNS, column % per_word] * scale
-        for column in range(job.width, (job.width + LANES - 1) // LANES * LANES):
-            job.out[token, column] = 0.0
-
-
-@native
-def select(job: Gather, task: int) -> None:
-    for token in task_tokens(job.count, task):
-        for column in range(0, job.width, LANES):
-            store(job.out[token], column, load(job.source[job.indexes[token]], column))
+def gather(job: Gather, task: int) -> None:
+    for token in task_tokens(job.num_tokens, task):
+        out, index = job.out[token], job.indexes[token]
+        for column in range(0, job.width if index >= 0 else 0, LANES):
+            values = load(job.source[index], column)
+            store(out, column, load(out, column) + values if job.accumulates else values)
 
 
 class Norm(NamedTuple):
     out: View
     x: View
     weight: View
-    count: View
+    bias: View
+    num_tokens: View
     width: int
     eps: float
+    centers: bool
+    accumulates: bool
 
 
 @native
-def rms_norm(job: Norm, task: int) -> None:
-    for token in task_tokens(job.count, task):
-        x, squares = job.x[token], splat(0.0)
+def normalize(job: Norm, task: int) -> None:
+    for token in task_tokens(job.num_tokens, task):
+        out, x, total, squares = job.out[token], job.x[token], splat(0.0), splat(0.0)
+        for column in range(0, job.width if job.centers else 0, LANES):
+            total += load(x, column)
+        mean = sum_lanes(total) / np.float32(job.width)
         for column in range(0, job.width, LANES):
-            squares = fma(load(x, column), load(x, column), squares)
+            centered = where(lane_numbers() < job.width - column, load(x, column) - mean, 0.0)
+            squares = fma(centered, centered, squares)
         factor = 1.0 / np.sqrt(sum_lanes(squares) / job.width + job.eps)
         for column in range(0, job.width, LANES):
-            store(job.out[token], column, load(x, column) * factor * load(job.weight, column))
+            values = fma((load(x, column) - mean) * factor, load(job.weight, column), load(job.bias, column))
+            store(out, column, load(out, column) + values if job.accumulates else values)
+
+
+class Gate(NamedTuple):
+    x: View
+    gates: View
+    num_tokens: View
+    width: int
+
+
+@native
+def gate(job: Gate, task: int) -> None:
+    for token in task_tokens(job.num_tokens, task):
+        for column in range(0, job.width, LANES):
+            gated = times_sigmoid(load(job.x[token], column), load(job.gates[token], column), False)
+            store_below(job.x[token], column, gated, job.width)

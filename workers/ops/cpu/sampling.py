@@ -87,7 +87,7 @@ class _Scoring(NamedTuple):
     logits: View
     size: int
     rows: View
-    count: int
+    num_best: int
 
 
 class _Masks(NamedTuple):
@@ -110,7 +110,7 @@ def _draw(job: _Draws, task: int) -> None:
         job.token_ids[task] = _first_equal(row, best)
         return
     total = _to_weights(row, size, best, temperature, min_p)
-    floor = np.float32(0.0)
+    floor = 0.0
     if top_k:
         floor = _just_below_kth(row, size, top_k)
         total = _mass_above(row, size, floor)
@@ -211,7 +211,7 @@ def _race(row: View, size: int, floor: float, key_low: int, key_high: int) -> in
 
 @native
 def _score(job: _Scoring, task: int) -> None:
-    size, count = job.size, job.count
+    size, count = job.size, job.num_best
     row = local(np.float32, 1, size + LANES)[0]
     best = _copy_and_find_best(row, job.logits[job.rows[task]], size)
     token_ids, logits = job.scores.top_token_ids[task], job.scores.top_logits[task]

@@ -12,7 +12,6 @@ from torch import Tensor
 
 from workers.ops.cpu.tile import TILE_COLUMNS
 
-_SLAB_BYTES = 2**28
 _PAGE_BYTES = 4096
 _OVERREAD_BYTES = 1024
 """Kernels read whole vectors and tiles, even where a row ends sooner."""
@@ -25,13 +24,14 @@ def round_up(number: int, multiple: int) -> int:
 class Arena:
     """Hands out zeroed tensors, one after another. NumPy asks for huge pages, and memory is taken only when touched."""
 
-    def __init__(self) -> None:
+    def __init__(self, slab_bytes: int = 2**28) -> None:
+        self._slab_bytes = slab_bytes
         self._rest = torch.empty(0, dtype=torch.uint8)
 
     def zeros(self, *shape: int, dtype: torch.dtype) -> Tensor:
         size = math.prod(shape) * dtype.itemsize
         if size + _OVERREAD_BYTES > len(self._rest):
-            slab = np.zeros(max(size, _SLAB_BYTES) + 2 * _PAGE_BYTES, np.uint8)
+            slab = np.zeros(max(size, self._slab_bytes) + 2 * _PAGE_BYTES, np.uint8)
             self._rest = torch.from_numpy(slab[-slab.ctypes.data % _PAGE_BYTES :])
         taken, self._rest = self._rest[:size], self._rest[round_up(size, 64) :]
         return taken.view(dtype).view(shape)

@@ -13,12 +13,11 @@ from typing import Any, NamedTuple
 import numpy as np
 from llvmlite import ir
 from numba import types
-from numba.extending import intrinsic
 from numpy.typing import NDArray
 
 from workers.ops.cpu.compiler import Call, native
 from workers.ops.cpu.vectors import call_llvm
-from workers.ops.cpu.views import I32, I64, View
+from workers.ops.cpu.views import I32, I64, View, intrinsic
 
 # A run's progress has one cache line for each stage, with these words, and then one that says whether it is over.
 _TAKEN, _DONE = 0, 8

@@ -10,11 +10,10 @@ from typing import Any, NamedTuple
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
-from numba.extending import intrinsic
 
 from workers.ops.cpu.compiler import HAS_AVX512
 from workers.ops.cpu.vectors import BF16, IR_FLOATS, IR_WORDS, LANES, broadcast, call_llvm
-from workers.ops.cpu.views import BFLOAT16, F32, I8, I16, I32, I64, View, locate, read, write
+from workers.ops.cpu.views import BFLOAT16, F32, I8, I16, I32, I64, View, intrinsic, locate, read, write
 
 TILE_ROWS = 6
 TILE_VECTORS = 4

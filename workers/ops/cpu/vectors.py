@@ -10,10 +10,23 @@ from typing import Any, TypeAlias
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
-from numba.extending import intrinsic, models, register_model
+from numba.extending import models, register_model
 
 from workers.ops.cpu.compiler import HAS_BFLOAT16_DOT, native
-from workers.ops.cpu.views import BFLOAT16, F32, I16, I32, locate, narrow, primitive, read, widen, write
+from workers.ops.cpu.views import (
+    BFLOAT16,
+    F32,
+    I16,
+    I32,
+    View,
+    intrinsic,
+    locate,
+    narrow,
+    primitive,
+    read,
+    widen,
+    write,
+)
 
 Vector: TypeAlias = Any
 
@@ -252,3 +265,11 @@ def exp2(x: Vector, is_rough: bool = False) -> Vector:
         power = fma(fma(fraction, 0.00132647273, 0.00967151277), fraction, 0.0555073374)
         power = fma(fma(power, fraction, 0.240222421), fraction, 0.693146978)
     return fma(power, fraction, 1.0) * reinterpret(reinterpret(shifted) << 23)
+
+
+@native
+def dot(a: View, b: View, size: int) -> Any:
+    total = splat(0.0)
+    for index in range(0, size, LANES):
+        total += where(lane_numbers() < size - index, load(a, index) * load(b, index), 0.0)
+    return sum_lanes(total)

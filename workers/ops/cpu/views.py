@@ -9,12 +9,14 @@ from collections.abc import Callable
 from typing import Any, TypeAlias
 
 from llvmlite import ir
-from numba import types
+from numba import extending, types
 from numba.core import cgutils
 from numba.core.typing.templates import AbstractTemplate, infer_global
-from numba.extending import intrinsic, lower_builtin, models, register_model
+from numba.extending import lower_builtin, models, register_model
 
 View: TypeAlias = Any
+
+intrinsic: Callable[[Callable[..., Any]], Callable[..., Any]] = extending.intrinsic
 
 BFLOAT16 = types.uint16
 I8, I16, I32, I64 = (ir.IntType(bits) for bits in (8, 16, 32, 64))
@@ -83,7 +85,7 @@ def _number_type(view_type: ViewType) -> Any:
 def primitive(key: Any, *patterns: Any) -> Callable[[Any], Any]:
     """Like `intrinsic`, for an operator, on arguments of these classes of Numba type.
 
-    The decorated function takes the arguments' types, and returns the result's type and `emit(context, builder, *args)`.
+    The function takes the arguments' types, and returns the result's type and `emit(context, builder, *args)`.
     It compiles far quicker than an overload, which builds a function of its own for each set of types.
     """
 

@@ -101,7 +101,7 @@ class TritonOps:
     def kv_cache(self, num_blocks: int, num_kv_heads: int, head_dim: int) -> Tensor:
         return torch.zeros(num_blocks, num_kv_heads, 2, BLOCK_SIZE, head_dim, dtype=self.dtype, device=self._device)
 
-    def embed(self, table: Matrix, batch: Batch) -> Rows:
+    def embed(self, table: Matrix, batch: Batch, scale: float = 1.0) -> Rows:
         assert isinstance(table.weight, Tensor)
         return self._gather(table.weight, self._pass.mirror[batch.token_ids], batch.inputs, torch.float32)
 
@@ -111,11 +111,11 @@ class TritonOps:
         x.addend = None
         return Rows(x.tokens, out)
 
-    def linear(self, x: Rows, weight: Matrix, add_to: Rows | None = None) -> Rows:
+    def linear(self, x: Rows, weight: Matrix, add_to: Rows | None = None, tokens: Tokens | None = None) -> Rows:
         out = self._product(x.data, weight, torch.float32)
         return Rows(x.tokens, out) if add_to is None else Rows(x.tokens, add_to.summed(), out)
 
-    def gated_linear(self, x: Rows, weight: Matrix) -> Rows:
+    def activated_linear(self, x: Rows, weight: Matrix, kind: str, tokens: Tokens | None = None) -> Rows:
         gate_and_up = self._product(x.data, weight, self.dtype)
         out = self._empty(len(gate_and_up), gate_and_up.shape[1] // 2)
         self._by_rows(rowwise.silu_and_multiply, out, gate_and_up)
@@ -125,7 +125,7 @@ class TritonOps:
         mirror, tokens, rows = self._pass.mirror, batch.inputs, self._tiling.rows(2 * layer.head_dim)
         queries = self._empty(len(qkv.data), layer.num_heads * layer.head_dim)
         rotary.rotate_and_store[(math.ceil(len(queries) * (layer.num_heads + layer.num_kv_heads) / rows),)](
-            *(queries, layer.cache, qkv.data, mirror[tokens.count], *self._places(batch, tokens)),
+            *(queries, layer.cache, qkv.data, mirror[tokens.count], *self._places(batch, tokens, layer)),
             *(layer.rotation, layer.query_norm, layer.key_norm, float(layer.norm_eps)),
             *(layer.num_heads, layer.num_kv_heads, layer.head_dim, rows, padded(layer.head_dim)),
         )
@@ -144,7 +144,7 @@ class TritonOps:
         num_bundles = min(size, size // (rows // group) + len(batch.block_tables))
         attention.attend[num_bundles * layer.num_kv_heads, splits](
             *(parts, log_totals, queries.data, layer.cache, *self._bundles(tokens, rows // group)),
-            *(*self._places(batch, tokens), layer.scale * math.log2(math.e), layer.window or _NO_WINDOW),
+            *(*self._places(batch, tokens, layer), layer.scale * math.log2(math.e), layer.window or _NO_WINDOW),
             *(layer.num_kv_heads, group, layer.head_dim, rows, keys, columns),
         )
         if splits > 1:
@@ -210,9 +210,14 @@ class TritonOps:
             out = product(x, matrix.weight, dtype)
         return out if matrix.bias is None else out.add_(matrix.bias)
 
-    def _places(self, batch: Batch, tokens: Tokens) -> tuple[Tensor, Tensor, Tensor, int]:
+    def _places(self, batch: Batch, tokens: Tokens, layer: Attention) -> tuple[Tensor, Tensor, Tensor, int]:
         mirror = self._pass.mirror
-        return mirror[tokens.rows], mirror[tokens.positions], mirror[batch.block_tables], batch.block_tables.shape[1]
+        return (
+            mirror[tokens.rows],
+            mirror[tokens.positions],
+            mirror[batch.tables_of(layer.cache_kind)],
+            batch.block_tables.shape[1],
+        )
 
     def _bundles(self, tokens: Tokens, size: int) -> tuple[Tensor, Tensor]:
         """Once in a pass, for all the layers."""
