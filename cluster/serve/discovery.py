@@ -14,7 +14,7 @@ from ray.serve.handle import DeploymentHandle
 
 from cluster.config import ServerConfig
 from cluster.routing.link import EngineAddress
-from cluster.routing.pool import EnginePool
+from cluster.serve.replaceable_pool import ReplaceablePool
 
 
 class Announcement(Struct, frozen=True):
@@ -47,7 +47,7 @@ class Discovery:
 
     def __init__(self, model: ModelDeployments) -> None:
         config, engines = model
-        self.pool = EnginePool.for_config(config, self._wake)
+        self.pool = ReplaceablePool.for_config(config, self._wake)
         self._source = (config.model, config.revision)
         self._running: dict[str, list[Announcement]] = {}
         self._wake_calls: dict[str, asyncio.Task[None]] = {}
@@ -59,16 +59,16 @@ class Discovery:
 
     async def wait_for_own_model(self) -> None:
         """Wait while only another model's engines run. Serve then leaves the traffic to that model's routers."""
-        while any(self._running.values()) and not self._addresses():
+        while self.pool.is_replaced:
             await asyncio.sleep(0.1)
 
     def _update(self, deployment: str, running: list[Announcement]) -> None:
         self._running[deployment] = running
-        self.pool.update(self._addresses())
-
-    def _addresses(self) -> list[EngineAddress]:
-        """In a rolling update, a deployment may hold engines of a model whose tokenizer is not this router's."""
-        return [each.address for running in self._running.values() for each in running if each.source == self._source]
+        # In a rolling update, a deployment may hold engines of a model whose tokenizer is not this router's.
+        engines = [each for announcements in self._running.values() for each in announcements]
+        own = [each.address for each in engines if each.source == self._source]
+        self.pool.update(own)
+        self.pool.set_replaced(bool(engines) and not own)
 
     def _wake(self) -> None:
         """Serve starts a replica of a deployment that is scaled to zero only while a call waits for one."""
