@@ -1,0 +1,1 @@
+"""Times each feature beside a baseline, on the real server."""
