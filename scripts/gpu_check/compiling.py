@@ -12,11 +12,12 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 from triton.runtime.jit import JITFunction, mangle_type
 
+from engine_core.trailing import RecurrentState
 from gpu_check.table import Line
 from sampling.kernels import Draw
-from tests.workers.operations import attention_layer, run_steps
+from tests.workers.operations import attention_layer, recurrent_layer, run_steps
 from workers.fp8 import Fp8
-from workers.ops.gpu import attention, draws, rotary, rowwise
+from workers.ops.gpu import attention, draws, experts, low_rank, recurrence, rotary, rowwise
 from workers.ops.gpu.ops import TritonOps
 
 SHARED_MEMORY = 99 * 1024
@@ -36,10 +37,30 @@ def launch_everything() -> None:
         return ops.rms_norm(x, norm, 1e-6)
 
     run_steps(ops, forward, [[(0, 0, 1)], [(0, 0, 128)]])
+    launch_other_families(ops)
     logits = torch.zeros(1, 151936)
     ops.sampling.draw(logits, [Draw(0, 0, 0, 0, 1.0, 0, 1.0, 0.0)])
     ops.sampling.score(logits, [0], 5)
     ops.sampling.mask(logits, [0], np.zeros((1, 4748), np.int32))
+
+
+def launch_other_families(ops: TritonOps) -> None:
+    randn = torch.randn
+    table, norm, matrix = ops.pack(randn(16, 1024)), ops.constant(randn(1024)), ops.pack(randn(1024, 1024))
+    mixture = ops.pack_experts(randn(8, 1024), randn(8, 512, 1024), randn(8, 1024, 256), 2, True)
+    linear_attention, projected = recurrent_layer(ops, randn, 16, 16, 128, 128, 4), ops.pack(randn(16, 8224))
+    wide_heads = attention_layer(ops, randn, 2, 1, 256, 512)
+    ops.set_adapter(matrix, 1, (randn(16, 1024), randn(1024, 16)))
+
+    def forward(batch):
+        ops.recur(ops.embed(projected, batch), linear_attention, batch)
+        x = ops.replace_rows(ops.embed(table, batch), matrix.weight, batch.image_rows)
+        ops.attend(ops.rotate_and_store(x, wide_heads, batch), wide_heads, batch, batch.inputs)
+        x = ops.layer_norm(x, norm, norm, 1e-6)
+        x = ops.gate(ops.activated_linear(x, matrix, "gelu", batch.inputs), x)
+        return ops.mix_experts(x, mixture, "gelu_tanh", ops.embed(table, batch))
+
+    run_steps(ops, forward, [[(0, 0, 256)]], kind=RecurrentState(), adapters=[1])
 
 
 def source_of(kernel: JITFunction, arguments: tuple) -> ASTSource:
@@ -76,7 +97,7 @@ def compile_all(capability: int) -> Iterator[Line]:
         result = f"{len(binary.asm['cubin']):,} bytes; {binary.metadata.shared:,} of shared memory"
         yield Line(name, result, f"sm_{capability}", binary.metadata.shared <= SHARED_MEMORY)
     launched = {kernel.__name__ for kernel, _, _ in launches.values()}
-    for module in attention, draws, rotary, rowwise:
+    for module in attention, draws, experts, low_rank, recurrence, rotary, rowwise:
         for name, kernel in vars(module).items():
             if isinstance(kernel, JITFunction) and not name.startswith("_") and name not in launched:
                 yield Line(name, "never launched", f"sm_{capability}", False)

@@ -25,12 +25,14 @@ from workers.ops.reference_sampling import ReferenceSampling
 ON_GPU = TRITON.is_gpu
 DTYPE = torch.bfloat16 if ON_GPU else torch.float16
 """The interpreter cannot multiply bfloat16."""
+UNDER_GRAPHS = ["experts, 3 of 7", "recurrence", "adapters", "captures that take turns"]
 
 
 def operations() -> Iterator[Line]:
-    for name, check in CHECKS.items():
+    cases = [(name, check, 0) for name, check in CHECKS.items()]
+    for name, check, max_graph_tokens in cases + [(f"{name}, under graphs", CHECKS[name], 24) for name in UNDER_GRAPHS]:
         try:
-            yield at_most(name, worst_error(check, triton_ops(DTYPE)), 1e-2)
+            yield at_most(name, worst_error(check, triton_ops(DTYPE, max_graph_tokens)), 1e-2)
         except Exception as error:
             yield Line(name, repr(error)[-80:], passed=False)
     if not ON_GPU or torch.cuda.get_device_capability() >= (8, 9):

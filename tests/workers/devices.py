@@ -11,8 +11,8 @@ TRITON = replace(GPU, torch_device=choose_device().torch_device, max_graph_token
 
 # The interpreter's time goes by the program, not by the value.
 _LARGE = Tiling(values=2**17, query_rows=2048, key_bytes=2**17, programs=8, logits=1024)
+TILING = Tiling() if TRITON.is_gpu else _LARGE
 
 
-def triton_ops(dtype, max_graph_tokens=0):
-    tiling = Tiling() if TRITON.is_gpu else _LARGE
+def triton_ops(dtype, max_graph_tokens=0, tiling=TILING):
     return TritonOps(dtype, TRITON.torch_device, max_graph_tokens=max_graph_tokens, tiling=tiling)

@@ -6,22 +6,29 @@ import subprocess
 import sys
 from contextlib import closing
 from dataclasses import replace
+from functools import partial
 
 import msgspec
+import numpy as np
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
+from transformers import AutoConfig, AutoModelForImageTextToText
 
 from cownose.sampling import Grammar
 from engine_core.config import EngineConfig
 from engine_core.errors import StartupError
 from engine_core.executor import Admission, Chunk, StepPlan
+from engine_core.messages import Image, Pooling
 from sampling.transfer import Download
 from tests.engine_core.fakes import Recorder, new_request
 from tests.sampling import harness
-from tests.workers.devices import OVERLAPPED, TRITON, triton_ops
-from tests.workers.operations import CHECKS, fp8_error, worst_error
-from tests.workers.tiny import relative_error, save_tiny_model
+from tests.workers import test_adapters, test_families, test_pooling
+from tests.workers.devices import OVERLAPPED, TILING, TRITON, triton_ops
+from tests.workers.operations import CHECKS, fp8_error, recurrence_with_drafts_and_a_shared_block, worst_error
+from tests.workers.tiny import SHAPE as TINY_SHAPE
+from tests.workers.tiny import relative_error, save_randomized, save_tiny_model
+from workers.adapter_files import identify_adapter
 from workers.build import build_engine, build_runner
 from workers.device import CPU
 from workers.fp8 import FP8, Fp8
@@ -31,6 +38,7 @@ from workers.models.checkpoint import Checkpoint
 from workers.models.decoder import Decoder
 from workers.models.spec import read_spec
 from workers.ops.gpu import rowwise
+from workers.ops.gpu.ops import TritonOps
 
 SHAPE = {"hidden_size": 64, "intermediate_size": 96, "num_attention_heads": 4, "num_key_value_heads": 1, "head_dim": 16}
 CALLS = []
@@ -67,9 +75,85 @@ def test_triton_with_graphs_and_overlap_generates_the_reference_tokens(tiny):
         assert prompt + output.token_ids == expected[0].tolist()
 
 
-@pytest.mark.parametrize("check", ["linear, added and normed (38, 70, True)", "infinities left in a block"])
+@pytest.mark.parametrize(
+    "check",
+    ["linear, added and normed (38, 70, True)", "infinities left in a block", "experts with a NaN", "adapters"],
+)
 def test_padding_to_a_graph_changes_no_result(check):
     assert worst_error(CHECKS[check], triton_ops(torch.float32, max_graph_tokens=24)) < 1e-5
+
+
+def test_recurrence_is_the_same_in_small_tiles_and_padded():
+    ops = triton_ops(torch.float32, max_graph_tokens=3, tiling=replace(TILING, values=2048 if TRITON.is_gpu else 512))
+    assert worst_error(partial(recurrence_with_drafts_and_a_shared_block, (1, 1, 60, 12, 3)), ops) < 1e-5
+
+
+@pytest.fixture
+def compare(tmp_path, monkeypatch):
+    """Runs requests on the model in `tmp_path`, on the CPU and through Triton."""
+    monkeypatch.setattr("workers.ops.gpu.ops.TritonOps", partial(TritonOps, tiling=replace(TILING, query_rows=64)))
+
+    def numbers(output):
+        assert not output.failure
+        values = np.frombuffer(output.vector, "<f4") if output.vector else [e.top_logprobs for e in output.logprobs]
+        return torch.tensor(values)
+
+    def run(*requests):
+        settings = config(tmp_path, max_num_batched_tokens=16, max_num_seqs=2, max_model_len=32)
+        outputs = [generate(settings, device, *requests) for device in (replace(TRITON, max_graph_tokens=4), CPU)]
+        for ours, expected in zip(*outputs, strict=True):
+            assert ours.token_ids == expected.token_ids
+            assert relative_error(numbers(ours), numbers(expected)) < 1e-5
+
+    return run
+
+
+def short_request(length, **fields):
+    return new_request(list(range(5, 5 + length)), temperature=0, max_tokens=2, logprobs=5, **fields)
+
+
+SMALLER = {
+    "gemma3": {"sliding_window": 6},
+    "qwen3.5": {
+        "num_hidden_layers": 2,
+        "layer_types": ["linear_attention", "full_attention"],
+        "linear_num_key_heads": 1,
+        "linear_num_value_heads": 1,
+    },
+    "mixtral": {"num_hidden_layers": 1, "hidden_size": 48, "intermediate_size": 30},
+    "gpt2": {},
+}
+
+
+@pytest.mark.parametrize("name", SMALLER)
+def test_each_family_gives_the_cpus_results(name, tmp_path, compare):
+    model_type, fields = (test_families.MODELS | test_families.FOREIGN_MODELS)[name]
+    save_tiny_model(tmp_path, model_type, **fields | SMALLER[name] | {"num_attention_heads": 2})
+    compare(short_request(17), short_request(2))
+
+
+def test_an_encoder_gives_the_cpus_vectors(tmp_path, compare):
+    test_pooling.save(tmp_path, "bert")
+    compare(*(new_request(list(range(5, stop)), pooling=Pooling(2)) for stop in (23, 8)))
+
+
+def test_an_image_gives_the_cpus_results(tmp_path, compare):
+    tower = {"hidden_size": 40, "intermediate_size": 50, "num_hidden_layers": 1, "num_attention_heads": 2}
+    text = {"model_type": "llama", "pad_token_id": 0, **TINY_SHAPE, "num_hidden_layers": 1}
+    fields = AutoConfig.for_model(
+        "idefics3", text_config=text, vision_config={"image_size": 16, "patch_size": 4, **tower}
+    )
+    save_randomized(AutoModelForImageTextToText.from_config(fields), tmp_path)
+    scaling = {"image_mean": [0.5] * 3, "image_std": [0.5] * 3, "rescale_factor": 1 / 255}
+    (tmp_path / "preprocessor_config.json").write_text(json.dumps(scaling))
+    image = Image(digest=b"a", offset=2, length=4, height=16, width=16, pixels=random.Random(0).randbytes(768))
+    compare(short_request(7, images=(image,)))
+
+
+def test_an_adapter_beside_the_base_model_gives_the_cpus_results(tmp_path, compare):
+    base = save_tiny_model(tmp_path, num_hidden_layers=1)
+    test_adapters.save_adapter(base, tmp_path / "adapter", r=4, target_modules="all-linear")
+    compare(short_request(5, adapter=identify_adapter(str(tmp_path / "adapter"))), short_request(3))
 
 
 def mixed_requests():

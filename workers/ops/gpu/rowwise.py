@@ -17,35 +17,86 @@ def _patch(size, WIDTH: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr)
 
 
 @triton.jit(do_not_specialize=["size"])
-def gather(out, source, indexes, count, size, WIDTH: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr):
+def gather(out, source, indexes, count, scale, size, WIDTH: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr):
     """Rows past the count become zero."""
     rows, columns, inside = _patch(size, WIDTH, ROWS, COLUMNS)
     is_real = rows < tl.load(count)
     chosen = tl.load(indexes + rows, is_real, 0).to(tl.int64)
     values = tl.load(source + chosen * WIDTH + columns, inside & is_real, 0.0)
-    tl.store(out + rows * WIDTH + columns, values, inside)
+    tl.store(out + rows * WIDTH + columns, values.to(tl.float32) * scale, inside)
 
 
 @triton.jit(do_not_specialize=["size"])
-def add_and_norm(out, x, addend, weight, eps, size, WIDTH: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr):
-    """`x` takes in `addend`, if there is one, and `out` is the norm of the sum."""
+def replace_rows(out, source, indexes, count, size, WIDTH: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr):
+    rows, columns, inside = _patch(size, WIDTH, ROWS, COLUMNS)
+    chosen = tl.load(indexes + rows, rows < tl.load(count), -1).to(tl.int64)
+    inside &= chosen >= 0
+    tl.store(out + rows * WIDTH + columns, tl.load(source + chosen * WIDTH + columns, inside, 0.0), inside)
+
+
+@triton.jit(do_not_specialize=["size"])
+def add_and_norm(
+    out, x, addend, weight, bias, eps, size, WIDTH: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr
+):
+    """`x` takes in `addend`, if there is one, and `out` is the norm of the sum: with a bias, the layer norm."""
     rows, columns, inside = _patch(size, WIDTH, ROWS, COLUMNS)
     places = rows * WIDTH + columns
     values = tl.load(x + places, inside, 0.0).to(tl.float32)
     if addend is not None:
         values += tl.load(addend + places, inside, 0.0).to(tl.float32)
         tl.store(x + places, values, inside)
+    if bias is not None:
+        values = tl.where(inside, values - tl.sum(values, 1)[:, None] / WIDTH, 0.0)
     factors = tl.rsqrt(tl.sum(values * values, 1) / WIDTH + eps)[:, None]
-    tl.store(out + places, values * factors * tl.load(weight + columns, columns < WIDTH, 0.0), inside)
+    values = values * factors * tl.load(weight + columns, columns < WIDTH, 0.0)
+    if bias is not None:
+        values += tl.load(bias + columns, columns < WIDTH, 0.0)
+    tl.store(out + places, values, inside)
+
+
+@triton.jit
+def _nonlinear(x, KIND: tl.constexpr):
+    if KIND == "gelu":
+        share = 0.5 + 0.5 * tl.erf(x * 0.7071067811865476)
+    elif KIND == "gelu_tanh":
+        share = _sigmoid(1.5957691216057308 * (x + 0.044715 * x * x * x))  # (1 + tanh(u)) / 2 is sigmoid(2 * u).
+    else:
+        share = _sigmoid(x)
+    return x * share
+
+
+@triton.jit
+def _sigmoid(x):
+    small = tl.exp(-tl.abs(x))
+    return tl.where(x < 0, small, 1.0) / (1 + small)
 
 
 @triton.jit(do_not_specialize=["size"])
-def silu_and_multiply(out, gate_and_up, size, WIDTH: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr):
+def activate(
+    out,
+    x,
+    KIND: tl.constexpr,
+    IS_GATED: tl.constexpr,
+    size,
+    WIDTH: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+):
+    """A gated row of `x` is twice as wide."""
     rows, columns, inside = _patch(size, WIDTH, ROWS, COLUMNS)
-    gates = gate_and_up + rows * (2 * WIDTH) + columns
-    gate = tl.load(gates, inside, 0.0).to(tl.float32)
-    up = tl.load(gates + WIDTH, inside, 0.0).to(tl.float32)
-    tl.store(out + rows * WIDTH + columns, gate / (1 + tl.exp(-gate)) * up, inside)
+    places = x + rows * (2 * WIDTH if IS_GATED else WIDTH) + columns
+    values = _nonlinear(tl.load(places, inside, 0.0).to(tl.float32), KIND)
+    if IS_GATED:
+        values *= tl.load(places + WIDTH, inside, 0.0).to(tl.float32)
+    tl.store(out + rows * WIDTH + columns, values, inside)
+
+
+@triton.jit(do_not_specialize=["size"])
+def gate(out, x, gates, size, WIDTH: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr):
+    rows, columns, inside = _patch(size, WIDTH, ROWS, COLUMNS)
+    places = rows * WIDTH + columns
+    shares = _sigmoid(tl.load(gates + places, inside, 0.0).to(tl.float32))
+    tl.store(out + places, tl.load(x + places, inside, 0.0).to(tl.float32) * shares, inside)
 
 
 @triton.jit(do_not_specialize=["size"])
