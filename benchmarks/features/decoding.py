@@ -55,7 +55,8 @@ def _controlled(server: Server, count: int, clients: int, fields: dict[str, Any]
 def speculation(bench: Bench) -> None:
     """Outputs end by themselves here: with `ignore_eos` a small model loops, which would flatter drafts."""
     source = inspect.getsource(textwrap.dedent) + "\n" + inspect.getsource(textwrap.shorten)
-    edit = f"# Before:\n{source}\n\n# After renaming `margin` to `common`:\n{source[: source.index('margin = None')]}common"
+    start = source[: source.index("margin = None")]
+    edit = f"# Before:\n{source}\n\n# After renaming `margin` to `common`:\n{start}common"
     prose = " ".join(PROSE[3000:3350])
     rewrite = f"Text:\n{prose}\n\nThe same text again, with 'object' changed to 'item':\n{' '.join(PROSE[3000:3012])}"
     with serve("--no-speculation") as plain, serve() as drafting:

@@ -33,7 +33,7 @@ from workers.ops.cpu.vectors import (
 )
 from workers.ops.cpu.views import View, local
 
-_token_bits = native(noise.token_bits)
+_token_bits: Callable[[Vector, int, int], Vector] = native(noise.token_bits)
 _ROWS_PER_THREAD = 4
 """Waking a thread for fewer takes longer than it saves."""
 _BITS_OF_ONE = 0x3F800000
