@@ -5,8 +5,10 @@ import sys
 from pathlib import Path
 
 KERNELS = {
-    *("gather", "add_and_norm", "silu_and_multiply", "quantize", "rotate_and_store"),
+    *("gather", "add_and_norm", "activate", "quantize", "rotate_and_store"),
     *("find_bundles", "attend", "join_splits", "draw", "score", "mask"),
+    *("gate", "replace_rows", "route", "sort_pairs", "multiply_by_experts", "join_pairs"),
+    *("shrink", "expand", "convolve", "apply_delta_rule", "norm_and_gate"),
 }
 
 
