@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 from msgspec import Raw
 from msgspec.json import encode
+from starlette.datastructures import Headers
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
@@ -14,6 +15,7 @@ from cluster.adapters.catalog import Target
 from cluster.http.gate import caller_of
 from cluster.http.replies import json_response
 from cluster.pipeline.pooling import Pooled, embed, score
+from cownose.errors import BadRequestError
 from cownose.requests import EmbeddingRequest, RerankRequest
 from cownose.responses import Embedding, Embeddings, PoolingUsage, RankedDocument, Ranking
 
@@ -23,12 +25,26 @@ _MAX_INLINE_VALUES = 2**13
 async def answer_embeddings(
     target: Target, request: EmbeddingRequest, scope: Scope, receive: Receive, send: Send
 ) -> None:
+    _refuse_foreign_ids(request, scope)
     pooled = await embed(target.model, request, caller_of(scope), target.adapter)
     if pooled.values.size > _MAX_INLINE_VALUES:
         response = await asyncio.to_thread(_embeddings, target.name, request, pooled)
     else:
         response = _embeddings(target.name, request, pooled)
     await response(scope, receive, send)
+
+
+def _refuse_foreign_ids(request: EmbeddingRequest, scope: Scope) -> None:
+    """To OpenAI's packages, ids are tiktoken's. Read as this model's, they would give the vector of another text."""
+    is_from_openai = "OpenAI/" in Headers(scope=scope).get("user-agent", "")
+    is_text = isinstance(request.input, str) or isinstance(request.input[0], str)
+    if is_from_openai and not is_text and request.add_special_tokens is not False:
+        raise BadRequestError(
+            "`input` has token ids, which from an OpenAI client are usually tiktoken's and not this model's. "
+            "Send text: in LangChain, set `check_embedding_ctx_length=False`. If the ids are this model's, set "
+            "`add_special_tokens` to false.",
+            "input",
+        )
 
 
 def _embeddings(name: str, request: EmbeddingRequest, pooled: Pooled) -> Response:

@@ -104,9 +104,9 @@ def _checked(token_ids: list[int], info: EngineInfo, param: str) -> list[int]:
 
 
 def _too_long(count: str, info: EngineInfo, param: str) -> ContextLengthError:
-    # LiteLLM recognises this error by its first words.
+    # LiteLLM knows this error by its first words; LangChain and Anthropic's clients by "prompt is too long".
     return ContextLengthError(
         f"This model's maximum context length is {info.max_model_len} tokens. "
-        f"The prompt has {count} tokens, which leaves no room for output.",
+        f"The prompt is too long: it has {count} tokens, which leaves no room for output.",
         param,
     )

@@ -14,6 +14,8 @@ from sampling.grammar.lark import Lark
 from sampling.grammar.source import check_grammar
 
 _NO_ARGUMENTS = {"type": "object", "properties": {}, "additionalProperties": False}
+_OPENING_KEYWORDS = {"additionalProperties", "patternProperties", "minProperties", "allOf", "anyOf", "oneOf", "$ref"}
+"""With any of these, an object may have keys that its `properties` do not list."""
 
 
 class ToolUse(msgspec.Struct, frozen=True):
@@ -47,7 +49,8 @@ def tool_use(request: ChatRequest, format_: ToolFormat) -> ToolUse | None:
 
 def tool_grammar(use: ToolUse, answer: Grammar | None, tokenizer: Tokenizer) -> Grammar | None:
     """The checked grammar of a reply that is either calls or an answer. None if nothing needs enforcing."""
-    strict = {function["name"] for function in use.functions if function.get("strict")}
+    schemas = use.schemas
+    strict = {function["name"]: schemas[function["name"]] for function in use.functions if function.get("strict")}
     if not (use.is_required or strict or answer):
         return None
     if answer and answer.kind != "json" and not use.is_required:
@@ -55,22 +58,32 @@ def tool_grammar(use: ToolUse, answer: Grammar | None, tokenizer: Tokenizer) -> 
         raise BadRequestError(message, "structured_outputs")
     # The schema of a tool that is not strict is only advice, and may use keywords that no grammar can enforce.
     if len(strict) < len(use.functions):
+        closed = {name: _closed(schema) for name, schema in schemas.items()}
         with suppress(ValueError):
-            return _grammar(use, set(use.schemas), answer, tokenizer)
+            return _grammar(use, closed | strict, answer, tokenizer)
     try:
         return _grammar(use, strict, answer, tokenizer)
     except ValueError as error:
         raise BadRequestError(f"`tools` cannot be enforced: {error}", "tools") from None
 
 
-def _grammar(use: ToolUse, enforced: set[str], answer: Grammar | None, tokenizer: Tokenizer) -> Grammar:
+def _closed(schema: Schema) -> Schema:
+    """Clients list a function's parameters without forbidding others, and a model then invents some."""
+    listed, required = schema.get("properties"), schema.get("required", [])
+    if not isinstance(listed, dict) or not isinstance(required, list) or schema.keys() & _OPENING_KEYWORDS:
+        return schema
+    is_complete = all(isinstance(key, str) and key in listed for key in required)
+    return schema | {"additionalProperties": False} if is_complete else schema
+
+
+def _grammar(use: ToolUse, enforced: dict[str, Schema], answer: Grammar | None, tokenizer: Tokenizer) -> Grammar:
     format_ = use.format
     lark = Lark(tokenizer.added_ids)
     rules = []
     for name, schema in use.schemas.items():
         if name in enforced and schema.get("type", "object") != "object":
             raise ValueError(f"the parameters of {name!r} must be an object")
-        rules.append(format_.call_rule(lark, name, {"type": "object"} | schema if name in enforced else None))
+        rules.append(format_.call_rule(lark, name, {"type": "object"} | enforced[name] if name in enforced else None))
     one, several = format_.calls_rule(lark, lark.rule(" | ".join(rules)))
     calls = lark.rule(one if use.max_calls else several)
     options = [calls] if format_.may_omit_opener else []

@@ -24,6 +24,8 @@ _UNSUPPORTED: dict[str, tuple[Any, ...]] = {
     **dict.fromkeys(("chat_template", "documents", "kv_transfer_params", "custom_logit_processor", "lora_path"), ()),
     **dict.fromkeys(("guided_json", "guided_regex", "guided_choice", "guided_grammar", "structural_tag"), ()),
     **dict.fromkeys(("regex", "ebnf", "json_schema", "grammar"), ()),
+    **dict.fromkeys(("vllm_xargs", "repetition_detection", "logprob_token_ids", "mm_processor_kwargs"), ()),
+    **dict.fromkeys(("stop_regex", "no_stop_trim", "session_params", "return_hidden_states", "watermarking"), ()),
 }
 _UNSUPPORTED_IN_STRUCTURED_OUTPUTS = (
     "structural_tag",

@@ -48,7 +48,10 @@ def parse_responses(body: bytes) -> ChatRequest:
         if format_.type == "json_schema" and format_.schema is None:
             raise BadRequestError("`text.format.schema` is missing.", "text.format.schema")
         check_depth(format_.schema, "text.format")
-        chat.response_format = {"type": format_.type, "json_schema": {"schema": format_.schema}}
+        chat.response_format = {
+            "type": format_.type,
+            "json_schema": {"name": format_.name or "response", "schema": format_.schema, "strict": format_.strict},
+        }
     check_depth(chat.tools, "tools")
     return chat
 

@@ -47,9 +47,11 @@ class ResponsesToolChoice(Struct):
     name: ToolName
 
 
-class TextFormat(Struct):
+class TextFormat(Struct, omit_defaults=True):
     type: Literal["text", "json_object", "json_schema"]
+    name: str | None = None
     schema: dict[str, Any] | None = None
+    strict: bool | None = None
 
 
 class TextConfig(Struct):
@@ -133,6 +135,7 @@ class ResponsesResponse(Struct, kw_only=True, tag_field="object", tag="response"
     usage: ResponsesUsage | None = None
     error: dict[str, str] | None = None
     incomplete_details: dict[str, str] | None = None
+    text: TextConfig
     tools: list[ResponsesTool]
     tool_choice: Literal["auto", "none", "required"] | ResponsesToolChoice
     parallel_tool_calls: bool

@@ -18,6 +18,8 @@ from cluster.http.responses.types import (
     ResponsesToolChoice,
     ResponsesUsage,
     Status,
+    TextConfig,
+    TextFormat,
 )
 from cluster.pipeline.generation import Generation
 from cluster.text.parts import Kind, Part
@@ -34,12 +36,15 @@ class ResponsesWriter:
     def __init__(self, model: str, request: ChatRequest, generation: Generation) -> None:
         self._generation = generation
         self._sequence = count()
-        choice = request.tool_choice or "auto"
+        choice, format_ = request.tool_choice or "auto", request.response_format or {"type": "text"}
+        details = format_.get("json_schema") if format_["type"] == "json_schema" else None
         self._begun = ResponsesResponse(
             id=f"resp_{generation.id}",
             created_at=generation.created,
             model=model,
             status="in_progress",
+            # LangChain parses a streamed answer only if the response repeats its format.
+            text=TextConfig(TextFormat(format_["type"], **(details or {}))),
             tools=[ResponsesTool("function", **tool["function"]) for tool in request.tools or ()],
             tool_choice=choice if isinstance(choice, str) else ResponsesToolChoice("function", **choice["function"]),
             parallel_tool_calls=request.parallel_tool_calls is not False,
