@@ -238,7 +238,8 @@ class Engine:
         is_idle = len(self._gates.parked) == len(self._requests) > 0
         for request, gate, future in self._gates.opened(_GATE_WAIT_S if is_idle else 0):
             if error := future.exception():
-                failure = Failure("invalid" if isinstance(error, ValueError) else "internal", str(error))
+                message = str(error).encode(errors="replace").decode()  # It may quote a lone surrogate from a file.
+                failure = Failure("invalid" if isinstance(error, ValueError) else "internal", message)
                 self._end(request, Status.FAILED, failure)
                 continue
             if gate is Status.WAITING_FOR_PREPARATION:

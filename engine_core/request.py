@@ -4,10 +4,14 @@ from collections.abc import Sequence
 from enum import Enum, auto
 from typing import Any, Literal
 
+import msgspec
+
 from engine_core.config import BLOCK_SIZE
 from engine_core.hashing import BlockHasher
 from engine_core.messages import EngineInfo, Event, FinishReason, NewRequest, TokenLogprobs
 
+_DECODED_GROWTH = 10
+"""About how much larger lists and maps of numbers are in Python than on the wire."""
 _BYTES_PER_TOKEN = 48
 """An integer object, and its place in two lists."""
 
@@ -60,6 +64,7 @@ class Request:
             *(() if spec.sampling.ignore_eos else spec.eos_token_ids),
         }
 
+        self._sampling_bytes = _DECODED_GROWTH * len(msgspec.msgpack.encode(spec.sampling))
         self.is_prompt_reported = bool(spec.output_token_ids)
         self.num_cached_tokens: int | None = None
         """Prompt tokens found in the cache when it first ran."""
@@ -87,10 +92,6 @@ class Request:
         return self._token_ids
 
     @property
-    def output_token_ids(self) -> Sequence[int]:
-        return self._token_ids[len(self.spec.prompt_token_ids) :]
-
-    @property
     def has_streamed(self) -> bool:
         """Whether its client has had tokens, or has already lost an engine."""
         return len(self._token_ids) > len(self.spec.prompt_token_ids) or self.spec.is_replay
@@ -104,7 +105,7 @@ class Request:
         """Roughly the memory that it takes. The choices of a call share their pixels."""
         spec = self.spec
         pixels = 0 if spec.choice else sum(len(image.pixels) for image in spec.images)
-        return pixels + _BYTES_PER_TOKEN * (len(self._token_ids) + len(spec.predicted_token_ids))
+        return pixels + self._sampling_bytes + _BYTES_PER_TOKEN * (len(self._token_ids) + len(spec.predicted_token_ids))
 
     @property
     def num_pending_tokens(self) -> int:

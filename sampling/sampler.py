@@ -192,10 +192,13 @@ class Sampler:
         self._kernels.mask(logits, [0], np.full((1, mask_words(self._vocab_size)), -1, np.int32))
         self._kernels.score(logits, [0], 1)
 
-    def score_prompt(self, logits: Tensor, next_token_ids: Sequence[int], count: int) -> list[TokenLogprobs]:
+    def score_prompt(self, logits: Tensor, next_token_ids: Sequence[int], count: int) -> ChunkResult:
         """The logprob of `next_token_ids[i]` under row i of `logits`, with the `count` likeliest tokens there."""
-        rows = range(len(next_token_ids))
-        return RawScores(self._kernels, logits, rows, [count] * len(rows)).of(next_token_ids) if rows else []
+        if not (rows := range(len(next_token_ids))):
+            return ChunkResult()
+        scores = RawScores(self._kernels, logits, rows, [count] * len(rows))
+        failure = None if all(scores.are_numbers) else _FAILURES[NOT_A_NUMBER]
+        return ChunkResult(prompt_logprobs=scores.of(next_token_ids), failure=failure)
 
     def close(self) -> None:
         self._grammars.close()

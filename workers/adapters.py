@@ -1,5 +1,6 @@
 """Loads LoRA adapters into slots of the model's matrices, off the engine's thread."""
 
+import gc
 import json
 import re
 import weakref
@@ -64,6 +65,8 @@ class AdapterStore:
         return loaded
 
     def _fill_slot(self, factors: list[tuple[Tensor, Tensor] | None]) -> LoadedAdapter:
+        if not self._free_slots:
+            gc.collect()  # A finished request's futures refer to one another, and through them to its adapter.
         if not self._free_slots:
             raise RuntimeError(f"Requests on this engine hold {ADAPTER_SLOTS - 1} adapters already, which is the most.")
         loaded = LoadedAdapter(self._free_slots.pop())

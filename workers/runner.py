@@ -78,7 +78,8 @@ class ModelRunner:
         def wait() -> list[ChunkResult]:
             for chunk, row, result in zip(sampling, rows, drawing.finish(), strict=True):
                 if chunk.scores_prompt:
-                    result.prompt_logprobs = results[chunk.row].prompt_logprobs
+                    scored = results[chunk.row]
+                    result.prompt_logprobs, result.failure = scored.prompt_logprobs, scored.failure or result.failure
                 results[chunk.row] = result
                 row.token_ids += result.token_ids
             return [results[chunk.row] for chunk in plan.chunks]
@@ -214,9 +215,8 @@ class ModelRunner:
             own, first = outputs[first : first + len(wanted)], first + len(wanted)
             if self.model.pooler is None:
                 count = row.request.sampling.prompt_logprobs or 0
-                result.prompt_logprobs = self._sampler.score_prompt(
-                    own, prompt[wanted.start + 1 : wanted.start + 1 + len(wanted)], count
-                )
+                following = prompt[wanted.start + 1 : wanted.start + 1 + len(wanted)]
+                results[chunk.row] = self._sampler.score_prompt(own, following, count)
                 continue
             row.pooled = own.sum(dim=0, dtype=torch.float32) + row.pooled
             if chunk.stop == len(prompt):

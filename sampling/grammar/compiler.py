@@ -55,7 +55,7 @@ class GrammarCompiler:
         self._cache: OrderedDict[tuple[str, Grammar, tuple[int, ...]], Future[CompiledGrammar]] = OrderedDict()
 
     def compile(self, grammar: Grammar, eos_token_ids: tuple[int, ...], tenant: str = "") -> Future[CompiledGrammar]:
-        """Call this from one thread. The future is the caller's own to cancel; a bad grammar gives a `ValueError`."""
+        """Call this from one thread. Callers share the future. A bad grammar gives a `ValueError`."""
         key = (tenant, grammar, eos_token_ids)
         shared = self._cache.pop(key, None)
         if shared is None or (shared.done() and (shared.exception() or shared.result().matcher is None)):
@@ -63,9 +63,7 @@ class GrammarCompiler:
         self._cache[key] = shared
         if len(self._cache) > _CACHE_SIZE:
             self._cache.popitem(last=False)
-        own: Future[CompiledGrammar] = Future()
-        shared.add_done_callback(lambda done: _pass_on(done, own))
-        return own
+        return shared
 
     def close(self) -> None:
         self._pool.shutdown(wait=False, cancel_futures=True)
@@ -83,15 +81,9 @@ class GrammarCompiler:
         if not path.is_file():
             raise ValueError("structured output needs a tokenizer.json, and this model has none")
         parts = msgspec.json.decode(path.read_text("utf-8-sig"), type=dict[str, msgspec.Raw])
+        # Some tokenizers, such as Gemma 3's, add a token that the model has no logit for.
+        added = [
+            each for each in msgspec.json.decode(parts.get("added_tokens", b"[]")) if each["id"] < self._vocab_size
+        ]
         # Forced text is tokenized with it, and must be neither padded nor cut.
-        return msgspec.json.encode({**parts, "padding": None, "truncation": None}).decode()
-
-
-def _pass_on(done: Future[CompiledGrammar], own: Future[CompiledGrammar]) -> None:
-    if done.cancelled():
-        own.cancel()
-    elif own.set_running_or_notify_cancel():
-        if error := done.exception():
-            own.set_exception(error)
-        else:
-            own.set_result(done.result())
+        return msgspec.json.encode({**parts, "added_tokens": added, "padding": None, "truncation": None}).decode()

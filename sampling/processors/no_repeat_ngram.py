@@ -19,18 +19,18 @@ class NoRepeatNgramProcessor(LogitsProcessor):
         self._prefix_bytes = (args.ngram_size - 1) * _TOKEN_BYTES
         self._max_ngrams = (args.window_size or math.inf) - args.ngram_size + 1
         self._tail = b""
-        """The last n-1 tokens. Bytes are smaller than a tuple, and remember their hash."""
-        self._window: deque[tuple[bytes, int]] = deque()
-        """The n-grams in the window, oldest first, each as its first n-1 tokens and its last."""
-        self._endings: dict[bytes, dict[int, int]] = {}
+        """The last n-1 tokens."""
+        self._window: deque[tuple[int, int]] = deque()
+        """The n-grams in the window, oldest first, each as the 64-bit hash of its first n-1 tokens, and its last."""
+        self._endings: dict[int, dict[int, int]] = {}
         """The same n-grams, counted by prefix and last token, less the whitelisted ones."""
         for token_id in prompt_token_ids[-args.window_size :] if args.window_size else prompt_token_ids:
             self.observe(token_id)
 
     def observe(self, token_id: int) -> None:
-        prefix = self._tail
+        prefix = hash(self._tail)
         self._tail += token_id.to_bytes(_TOKEN_BYTES)
-        if len(prefix) < self._prefix_bytes:
+        if len(self._tail) <= self._prefix_bytes:
             return
         self._tail = self._tail[_TOKEN_BYTES:]
         self._window.append((prefix, token_id))
@@ -40,7 +40,7 @@ class NoRepeatNgramProcessor(LogitsProcessor):
         if len(self._window) > self._max_ngrams:
             self._forget(*self._window.popleft())
 
-    def _forget(self, prefix: bytes, token_id: int) -> None:
+    def _forget(self, prefix: int, token_id: int) -> None:
         if token_id in self._whitelist:
             return
         counts = self._endings[prefix]
@@ -52,5 +52,5 @@ class NoRepeatNgramProcessor(LogitsProcessor):
             del self._endings[prefix]
 
     def edit(self, edits: Edits) -> None:
-        if endings := self._endings.get(self._tail):
+        if endings := self._endings.get(hash(self._tail)):
             edits.ban(endings)

@@ -20,6 +20,8 @@ from sampling.vocabulary import Vocabulary
 
 ENTRY_POINT_GROUP = "cownose.logits_processors"
 MAX_PROCESSORS = 16
+MAX_NGRAM_PROCESSORS = 2
+"""Each keeps an index of the request's history."""
 MAX_ARGUMENT_BYTES = 2 << 20
 """Of all of a request's specs, as MessagePack. A list of every token of a 400,000-token vocabulary fits."""
 
@@ -83,6 +85,8 @@ class ProcessorRegistry:
         """Turn a client's specs into those that an engine takes, or raise a `ValueError` that names the cause."""
         if len(specs) > MAX_PROCESSORS:
             raise ValueError(f"a request can have at most {MAX_PROCESSORS} logits processors, not {len(specs)}")
+        if sum(spec.get("type") == "no_repeat_ngram" for spec in specs) > MAX_NGRAM_PROCESSORS:
+            raise ValueError(f"a request can have no_repeat_ngram at most {MAX_NGRAM_PROCESSORS} times")
         try:
             size = len(msgspec.msgpack.encode(specs))
         except (OverflowError, TypeError, RecursionError) as error:

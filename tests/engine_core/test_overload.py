@@ -85,6 +85,11 @@ def test_the_queue_is_bounded_in_bytes_at_the_cost_of_the_tenant_that_takes_most
     assert [was_shed(output) for output in outputs] == [False, True] + [False] * 5
 
 
+def test_large_sampling_parameters_count_toward_the_bound():
+    requests = [new_request([1], logit_bias=dict.fromkeys(range(1000), 1.0)) for _ in range(2)]
+    assert list(map(was_shed, Recorder(fake_engine(max_waiting_bytes=150_000)).run(*requests))) == [False, True]
+
+
 def test_one_request_larger_than_the_bound_is_still_served():
     assert Recorder(fake_engine(max_waiting_bytes=1)).run(new_request([1] * 100))[0].finish_reason == "length"
 

@@ -3,17 +3,19 @@ import itertools
 import json
 import re
 import threading
+from contextlib import closing
 
 import pydantic
 import pytest
 import torch
 from llguidance import LLParserLimits
 from msgspec.structs import replace
+from tokenizers import Tokenizer
 
 from cownose.sampling import Grammar, Thinking
 from sampling.grammar import compiler, constraint
 from sampling.grammar.source import MAX_GRAMMAR_BYTES, check_grammar
-from tests.sampling.harness import END_THINK, EOS, THINK, VOCABULARY, model, request, run
+from tests.sampling.harness import END_THINK, EOS, THINK, TOKENIZER, VOCAB_SIZE, VOCABULARY, model, request, run
 
 
 def schema(value):
@@ -159,14 +161,14 @@ def test_compiled_grammars_are_shared_within_a_tenant(sampler):
     assert sampler.prepare(request()) is None
 
 
-def test_a_slow_grammar_holds_up_no_other_and_one_waiter_can_leave(sampler, monkeypatch):
+def test_a_slow_grammar_holds_up_no_other(sampler, monkeypatch):
     slow, release, translate = Grammar("regex", "slow"), threading.Event(), compiler.translate
     monkeypatch.setattr(compiler, "translate", lambda each: (each != slow or release.wait(30)) and translate(each))
-    leaving, staying = (sampler.prepare(request(grammar=slow)) for _ in range(2))
+    waiting = sampler.prepare(request(grammar=slow))
     assert generate(sampler, Grammar("regex", "quick"), 1)[0].text == "quick"
-    assert leaving.cancel() and not staying.done()
+    assert not waiting.done()
     release.set()
-    assert staying.result(30).eos_token_ids == set(EOS)
+    assert waiting.result(30).eos_token_ids == set(EOS)
 
 
 def test_a_request_that_breaks_a_shared_lexer_fails_alone(sampler, monkeypatch):
@@ -204,3 +206,11 @@ def test_a_grammar_starts_after_the_thinking_that_a_budget_ends(sampler, registr
 def test_a_model_that_does_not_start_thinking_is_held_to_the_grammar_at_once(sampler):
     each = request(grammar=Grammar("regex", "xy", Thinking(THINK, END_THINK, False)), logit_bias={THINK: -100})
     assert run(sampler, [each])[0].text == "xy"
+
+
+def test_a_tokenizer_may_add_tokens_that_the_model_has_no_logit_for(tmp_path):
+    tokenizer = Tokenizer.from_str(TOKENIZER.to_str())
+    tokenizer.add_special_tokens([f"<extra {index}>" for index in range(VOCAB_SIZE + 1 - tokenizer.get_vocab_size())])
+    tokenizer.save(str(tmp_path / "tokenizer.json"))
+    with closing(compiler.GrammarCompiler(tmp_path, VOCAB_SIZE)) as grammars:
+        assert grammars.compile(Grammar("regex", "x"), EOS).result(30).eos_token_ids == set(EOS)

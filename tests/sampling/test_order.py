@@ -78,13 +78,13 @@ def test_a_greedy_logprob_is_the_same_float_as_the_best_and_as_in_a_prompt(sampl
     (stream,) = run(sampler, [request(logprobs=2, temperature=0)])
     assert all(entry.logprob == entry.top_logprobs[0] for entry in stream.logprobs)
     logits = torch.stack([model(stream.history[: 1 + index]) for index in range(len(stream.output))])
-    assert sampler.score_prompt(logits, stream.output, 2) == stream.logprobs
+    assert sampler.score_prompt(logits, stream.output, 2).prompt_logprobs == stream.logprobs
 
 
 def test_logprobs_are_finite(sampler):
     logits = torch.full((1, VOCAB_SIZE), -math.inf)
     logits[0, 4] = 1
-    (entry,) = sampler.score_prompt(logits, [9], 2)
+    (entry,) = sampler.score_prompt(logits, [9], 2).prompt_logprobs
     assert (entry.logprob, entry.top_logprobs) == (LOWEST_LOGPROB, [0, LOWEST_LOGPROB])
 
 

@@ -47,6 +47,7 @@ def test_the_sdk_specs_are_accepted_and_null_means_absent(registry):
         ([{"type": "nested", "weights": {"999": 1}}], "999"),
         ([{"type": "nested", "inner": [{"pair": [1, 888]}, {"pair": [999, 1]}]}], "999"),
         ([{"type": "double"}] * 17, "at most 16"),
+        ([{"type": "no_repeat_ngram", "ngram_size": 2}] * 3, "at most 2 times"),
     ],
 )
 def test_a_bad_spec_is_refused_with_its_cause(registry, specs, cause):

@@ -85,6 +85,17 @@ def test_an_overwritten_adapter_reuses_no_cache_and_spares_running_requests(tmp_
     assert error(old_model, old, recorder.outputs[old.id]) < 1e-4
 
 
+def test_more_adapters_than_slots_can_be_served_in_turn(tmp_path, monkeypatch):
+    monkeypatch.setattr(adapters, "IDLE_ADAPTERS", 1)
+    monkeypatch.setattr(adapters, "ADAPTER_SLOTS", 3)
+    base = save_tiny_model(tmp_path)
+    with start(tmp_path) as engine:
+        for seed in range(4):
+            model = save_adapter(base, tmp_path / "adapter", seed, **VARIANTS[seed % 2])
+            each = request(identify_adapter(str(tmp_path / "adapter")))
+            assert error(model, each, Recorder(engine).run(each)[0]) < 1e-4
+
+
 def test_an_adapter_that_cannot_work_fails_only_its_request_and_says_why(tmp_path):
     base = save_tiny_model(tmp_path)
     save_adapter(save_tiny_model(tmp_path / "other", hidden_size=48), tmp_path / "another base model", **VARIANTS[0])

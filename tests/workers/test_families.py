@@ -133,6 +133,30 @@ def test_logprobs_match_through_chunking_prefix_hits_preemption_and_rejected_dra
         assert relative_error(best, logits.log_softmax(1).topk(5).values) < 1e-4
 
 
+def test_rows_whose_windows_start_at_different_places_of_one_prefix_each_read_their_own(tmp_path):
+    save_tiny_model(tmp_path, "mistral", sliding_window=512, max_position_embeddings=2048)
+    prefix = random.Random(0).choices(range(VOCAB_SIZE), k=1150)
+    requests = [new_request([*prefix[:length], 1], max_tokens=5, logprobs=1) for length in (1024, 1120)]
+    with closing(build_engine(EngineConfig(model=str(tmp_path), speculation=False, kv_cache_tokens=4096))) as engine:
+        recorder = Recorder(engine)
+        recorder.add(new_request(prefix, max_tokens=20))
+        recorder.step(3)
+        together = recorder.run(*requests)
+        alone = [Recorder(engine).run(msgspec.structs.replace(each, cache_salt=each.id))[0] for each in requests]
+    assert [output.num_cached_tokens for output in together] == [1024, 1120]
+    assert [output.logprobs for output in together] == [output.logprobs for output in alone]
+
+
+def test_a_prompt_whose_logits_are_not_numbers_fails_to_be_scored(tmp_path):
+    model = save_tiny_model(tmp_path)
+    model.model.embed_tokens.weight.data[7] = torch.nan
+    model.save_pretrained(tmp_path)
+    requests = [new_request([1, token_id, 2], prompt_logprobs=0, max_tokens=0) for token_id in (7, 8)]
+    with closing(build_engine(EngineConfig(model=str(tmp_path)))) as engine:
+        spoiled, sound = Recorder(engine).run(*requests)
+    assert (spoiled.failure.kind, sound.failure, len(sound.prompt_logprobs)) == ("nan", None, 2)
+
+
 @pytest.mark.parametrize(("model_type", "text"), [("gemma3", "gemma3"), ("qwen3_5", "qwen3.5")])
 @torch.no_grad()
 def test_the_text_model_of_a_multimodal_checkpoint_is_served(model_type, text, tmp_path):

@@ -41,6 +41,8 @@ class Bundles(NamedTuple):
     rows: View
     positions: View
     block_tables: View
+    has_whole_prefixes: bool
+    """Whether a block stands for all before it. A window's table holds anything before the window."""
 
 
 class Attend(NamedTuple):
@@ -92,9 +94,9 @@ def find_bundles(job: Bundles, _task: int) -> None:
 
 @native
 def _shares_span(job: Bundles, token: int, span: int) -> bool:
-    """Whether a token can read a span from the blocks of the token before it. A block stands for its whole prefix."""
+    """Whether a token can read a span from the blocks of the token before it."""
     row, other, last = job.rows[token], job.rows[token - 1], span + _SPAN - 1
-    if row == other or min(job.positions[token], job.positions[token - 1]) < last:
+    if row == other or not job.has_whole_prefixes or min(job.positions[token], job.positions[token - 1]) < last:
         return bool(row == other)
     return bool(job.block_tables[row, last // BLOCK_SIZE] == job.block_tables[other, last // BLOCK_SIZE])
 
@@ -161,17 +163,23 @@ def _attend_span(job: Attend, state: _State, head: int, span: int, first: int, s
     if bundles.positions[furthest] < span:
         return
     _find_blocks(job, state, head, span, furthest)
-    stop_row = (stop - first) * group
-    for row in range((start - first) * group, stop_row, TILE_ROWS):
+    start_row, stop_row = (start - first) * group, (stop - first) * group
+    # While the first tile reads the span's keys, it fetches the values. Each tile then fetches a share of the next
+    # span: of its keys and values if there are several tiles, and else of its keys alone.
+    num_tiles, steps = (stop_row - start_row + TILE_ROWS - 1) // TILE_ROWS, BLOCK_SIZE // per_word
+    num_strips = (job.head_dim + TILE_COLUMNS - 1) // TILE_COLUMNS
+    stride = 4 * job.head_dim * min(num_tiles, 2) // (num_tiles * num_strips)
+    for row in range(start_row, stop_row, TILE_ROWS):
         height = min(TILE_ROWS, stop_row - row)
         highest = bundles.positions[_furthest(bundles, first + row // group, first + (row + height - 1) // group + 1)]
         if highest < span:
             continue
         num_blocks = min(_SPAN_BLOCKS, (highest - span) // BLOCK_SIZE + 1)
-        # The first tile to use a span fetches its values while it reads its keys, and then the next span's keys.
-        fetches = row == (start - first) * group
         for part in range((num_blocks + TILE_VECTORS - 1) // TILE_VECTORS):
-            keys, ahead = Walk(state.keys + part, 0, VECTOR_BYTES), Walk(state.values + part, 0, VECTOR_BYTES * fetches)
+            keys, ahead = (
+                Walk(state.keys + part, 0, VECTOR_BYTES),
+                Walk(state.values + part, 0, VECTOR_BYTES * (row == start_row)),
+            )
             scores = columns_from(state.scores, part * TILE_COLUMNS)
             tile(scores, job.zeros, state.queries + row, height, job.cache, keys, ahead, 1, job.head_dim // per_word)
         for index in range(height):
@@ -180,9 +188,10 @@ def _attend_span(job: Attend, state: _State, head: int, span: int, first: int, s
         _weigh(state, row, height, num_blocks * BLOCK_SIZE, job.head_dim)
         for column in range(0, job.head_dim, TILE_COLUMNS):
             values = Walk(state.value_vectors, 4 * column, 4 * job.head_dim)
-            ahead = Walk(state.next_key_vectors, 4 * column, 4 * job.head_dim * fetches)
+            share = (row - start_row) // TILE_ROWS * num_strips + column // TILE_COLUMNS
+            ahead = Walk(state.next_key_vectors, share * steps * stride, stride)
             sums = columns_from(state.sums + row, column)
-            tile(sums, sums, state.weights, height, job.cache, values, ahead, num_blocks, BLOCK_SIZE // per_word)
+            tile(sums, sums, state.weights, height, job.cache, values, ahead, num_blocks, steps)
 
 
 @native

@@ -170,7 +170,7 @@ class CpuOps:
     def attend(self, queries: Rows, layer: Attention, batch: Batch, tokens: Tokens) -> Rows:
         out = self._tape.buffers.take(queries.count, queries.width, self._factor_dtype)
         group = layer.num_heads // layer.num_kv_heads
-        bundles = self._tape.bundles(tokens, batch.tables_of(layer.cache_kind), max(1, attention.BUNDLE_ROWS // group))
+        bundles = self._tape.bundles(tokens, batch, layer.cache_kind, max(1, attention.BUNDLE_ROWS // group))
         shape = layer.num_kv_heads, group, layer.head_dim, layer.window or _NO_WINDOW
         job = attention.Attend(out.data, queries.data, layer.cache, bundles, self._zeros, *shape)
         self._tape.add(attention.attend, job, bundles.num_bundles, parts=layer.num_kv_heads)

@@ -7,7 +7,8 @@ import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor
 
-from workers.batch import Tokens
+from engine_core.trailing import Window
+from workers.batch import Batch, Tokens
 from workers.ops.cpu import attention, runs
 from workers.ops.cpu.rowwise import TOKENS_PER_TASK
 from workers.ops.cpu.storage import RowBuffers, Rows
@@ -56,10 +57,13 @@ class Tape:
             self.add_single(runs.find_runs, job)
         return job
 
-    def bundles(self, tokens: Tokens, block_tables: NDArray[np.int32], max_tokens: int) -> attention.Bundles:
+    def bundles(self, tokens: Tokens, batch: Batch, kind: Window | None, max_tokens: int) -> attention.Bundles:
+        block_tables = batch.tables_of(kind)
         if (job := self._found.get(key := (id(tokens), id(block_tables), max_tokens))) is None:
             found = np.zeros(len(tokens.rows) + 1, np.int32), np.zeros(1, np.int32)
-            job = attention.Bundles(*found, max_tokens, tokens.count, tokens.rows, tokens.positions, block_tables)
+            job = attention.Bundles(
+                *found, max_tokens, tokens.count, tokens.rows, tokens.positions, block_tables, kind is None
+            )
             self._found[key] = job
             self.add_single(attention.find_bundles, job)
         return job
