@@ -2,7 +2,7 @@
 
 from typing import Annotated, Literal
 
-from msgspec import Meta, Struct
+from msgspec import Meta, Struct, field
 
 from cownose.sampling import Penalty, Probability, RepetitionPenalty, Temperature, TopK
 from engine_core.config import EngineConfig, Positive
@@ -45,7 +45,7 @@ class ServerConfig(EngineConfig, frozen=True, kw_only=True):
     ] = GenerationDefaults()
     loras: Annotated[
         dict[str, str], Meta(description="LoRA adapters that requests can give as `model`, each as NAME=PATH.")
-    ] = {}
+    ] = field(default_factory=dict)
     allowed_media_domains: Annotated[
         str | None,
         Meta(description="The hosts that images may be fetched from, with commas between. Unset: only `data:` URLs."),

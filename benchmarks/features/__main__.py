@@ -1,10 +1,14 @@
 import argparse
 
+import torch
+
 from benchmarks.features import decoding, interfaces, models, precision, scale
 from benchmarks.features.harness import Bench
+from workers.host import usable_cores
 
 GROUPS = {
     "decoding": decoding.controls,
+    "constraints": decoding.constraints,
     "speculation": decoding.speculation,
     "interfaces": interfaces.dialects_and_clients,
     "adapters": models.adapters,
@@ -23,4 +27,5 @@ arguments = parser.parse_args()
 if unknown := set(arguments.groups) - set(GROUPS):
     parser.error(f"no such group: {', '.join(sorted(unknown))}")
 for name in arguments.groups or GROUPS:
+    torch.set_num_threads(usable_cores())  # For the libraries compared with. An offline engine leaves it at 1.
     GROUPS[name](Bench(arguments.repeats))

@@ -2,6 +2,7 @@
 
 import inspect
 import textwrap
+from difflib import SequenceMatcher
 from functools import partial
 from typing import Any
 
@@ -48,36 +49,59 @@ def controls(bench: Bench) -> None:
             bench.compare(f"Controls, {clients} clients: output tokens/s", cases)
 
 
+def constraints(bench: Bench) -> None:
+    """The costs that have tight targets, with three times the runs."""
+    with serve("--no-speculation") as server:
+        cases = {name: partial(_controlled, server, 32, 32, _CONTROLS[name]) for name in list(_CONTROLS)[:4]}
+        Bench(3 * bench.repeats).compare("Processors and schemas, 32 clients: output tokens/s", cases)
+
+
 def _controlled(server: Server, count: int, clients: int, fields: dict[str, Any]) -> float:
     return rate(server, chats(count, **fields), clients)
 
 
 def speculation(bench: Bench) -> None:
     """Outputs end by themselves here: with `ignore_eos` a small model loops, which would flatter drafts."""
-    source = inspect.getsource(textwrap.dedent) + "\n" + inspect.getsource(textwrap.shorten)
-    start = source[: source.index("margin = None")]
-    edit = f"# Before:\n{source}\n\n# After renaming `margin` to `common`:\n{start}common"
-    prose = " ".join(PROSE[3000:3350])
-    rewrite = f"Text:\n{prose}\n\nThe same text again, with 'object' changed to 'item':\n{' '.join(PROSE[3000:3012])}"
+    code, prose = textwrap.dedent(inspect.getsource(textwrap.TextWrapper._handle_long_word)), " ".join(PROSE[3000:3350])
+    # The model is too small to follow an instruction, so the edit is made for it, at the start of its answer.
+    tasks = {
+        "code": (
+            code,
+            f"```python\n{code}```\n\nThe same function, renamed:\n\n```python\ndef split_long_word(",
+            "```",
+        ),
+        "prose": (
+            prose,
+            f"Text:\n{prose}\n\nThe same text, with a new first word:\nSimply {' '.join(PROSE[3001:3012])}",
+            "\n",
+        ),
+    }
     with serve("--no-speculation") as plain, serve() as drafting:
         servers = {"off": plain, "on": drafting}
-        for name, prompt in {"code": edit, "prose": rewrite}.items():
-            outputs: list[list[int]] = []
-            cases = {state: partial(_rewrite, server, prompt, outputs) for state, server in servers.items()}
-            bench.compare(
-                f"Speculation, one client rewriting {name}: output tokens/s, the prompt's time included", cases
-            )
-            print(f"  {len(outputs[0])} tokens, the same in every run: {all(each == outputs[0] for each in outputs)}")
+        for name, (original, prompt, stop) in tasks.items():
+            outputs: list[Any] = []
+            cases = {state: partial(_rewrite, server, prompt, stop, outputs) for state, server in servers.items()}
+            bench.compare(f"Speculation, one client rewriting {name}: output tokens/s, with the prompt's time", cases)
+            first, is_same = outputs[0], all(each == outputs[0] for each in outputs)
+            likeness = SequenceMatcher(None, original.split(), first["text"].split(), autojunk=False).ratio()
+            print(f"  {len(first['token_ids'])} tokens to {first['finish_reason']}, {likeness:.0%} like the original.")
+            print(f"  The same in every run: {is_same}")
         cases = {state: partial(_converse, server) for state, server in servers.items()}
         bench.compare("Speculation, 32 clients chatting: output tokens/s", cases)
 
 
-def _rewrite(server: Server, prompt: str, outputs: list[list[int]]) -> float:
+def _rewrite(server: Server, prompt: str, stop: str, outputs: list[Any]) -> float:
     def complete() -> int:
-        fields = {"temperature": 0, "max_tokens": 500, "return_token_ids": True, "cache_salt": fresh_salt()}
+        fields = {
+            "temperature": 0,
+            "max_tokens": 700,
+            "stop": stop,
+            "return_token_ids": True,
+            "cache_salt": fresh_salt(),
+        }
         answer = server.http.post("/v1/completions", json={"prompt": prompt, **fields}).raise_for_status().json()
-        outputs.append(answer["choices"][0]["token_ids"])
-        return len(outputs[-1])
+        outputs.append(answer["choices"][0])
+        return len(outputs[-1]["token_ids"])
 
     return per_second(complete)
 

@@ -11,11 +11,11 @@ from contextlib import closing, suppress
 from queue import SimpleQueue
 
 from cluster.routing.interface import NoEngineError
-from cownose.responses import EngineStatus
-from engine_core.stats import EngineStats
 from cluster.routing.submission import BufferedSubmission
+from cownose.responses import EngineStatus
 from engine_core.engine import Engine
 from engine_core.messages import EngineInfo, EngineLoad, Failure, NewRequest, RequestOutput
+from engine_core.stats import EngineStats
 from engine_core.wire import HEARTBEAT_SECONDS, ProtocolError, pack_request, unpack_request
 
 logger = logging.getLogger(__name__)

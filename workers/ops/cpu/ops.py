@@ -236,7 +236,9 @@ class CpuOps:
             x = self._gather(tape.buffers.take(x.count, x.width, self._factor_dtype), x.data, every)
         shrunk = tape.buffers.take(x.count, MAX_JOINT_RANK, self._factor_dtype)
         like = torch.empty(1, dtype=self.dtype)
-        adapted = adapters.Adapters(weight.adapters, tokens.adapters if tokens else every, shrunk.data, like)
+        adapted = adapters.Adapters(
+            weight.adapters, weight.first_ranks, tokens.adapters if tokens else every, shrunk.data, like
+        )
         if tokens:
             runs = tape.runs(tokens, tokens.adapters, 4 * TILE_ROWS, ignored_key=0)
             num_words = math.ceil(x.width * self.dtype.itemsize / 4)

@@ -8,8 +8,9 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn.functional import pad
 
+from workers.ops.cpu.adapters import HALF_PANEL
 from workers.ops.cpu.matmul import GATED_COLUMNS, Panels
-from workers.ops.cpu.storage import Arena
+from workers.ops.cpu.storage import Arena, round_up
 from workers.ops.cpu.tile import TILE_COLUMNS
 from workers.ops.cpu.vectors import LANES
 from workers.ops.interface import ADAPTER_SLOTS
@@ -24,8 +25,9 @@ class Matrix:
     num_outputs: int
     num_inputs: int
     is_gated: bool
-    adapters: NDArray[np.int64] = field(default_factory=lambda: np.zeros((ADAPTER_SLOTS, 3), np.int64))
-    """See `Adapters.table`."""
+    adapters: NDArray[np.int64]
+    first_ranks: NDArray[np.int16]
+    """See `Adapters` for both."""
     adapter_memory: dict[int, tuple[Tensor, Tensor]] = field(default_factory=dict)
 
 
@@ -41,7 +43,8 @@ def pack_matrix(arena: Arena, dtype: torch.dtype, weight: Tensor, bias: Tensor |
     weights = _in_words(arena, rows.to(dtype), TILE_COLUMNS)
     bias = torch.zeros(len(rows)) if bias is None else _in_panel_order(bias.float().unsqueeze(1), is_gated).flatten()
     panels = Panels(weights, scales, bias, per_matrix, weights.shape[1])
-    return Matrix(panels, num_outputs // (1 + is_gated), num_inputs, is_gated)
+    adapters = np.zeros((ADAPTER_SLOTS, 4), np.int64), np.zeros((ADAPTER_SLOTS, 2 * per_matrix), np.int16)
+    return Matrix(panels, num_outputs // (1 + is_gated), num_inputs, is_gated, *adapters)
 
 
 def set_adapter(matrix: Matrix, dtype: torch.dtype, slot: int, factors: tuple[Tensor, Tensor] | None) -> None:
@@ -52,11 +55,21 @@ def set_adapter(matrix: Matrix, dtype: torch.dtype, slot: int, factors: tuple[Te
     shrink, expand = factors
     # The expansion joins the sums before they are scaled.
     expand = _in_panel_order(expand, matrix.is_gated) / matrix.panels.scales.unsqueeze(1)
+    halves = expand.view(-1, HALF_PANEL, len(shrink))
+    ranks, is_used = torch.arange(len(shrink)), (halves != 0).any(dim=1)
+    firsts = ranks.where(is_used, len(shrink)).amin(dim=1)
+    width = max(1, int((ranks.where(is_used, 0).amax(dim=1) + 1 - firsts).max()))
+    firsts = firsts.clamp(max=len(shrink) - width)
+    kept = halves.gather(2, (firsts.view(-1, 1, 1) + ranks[:width]).expand(-1, HALF_PANEL, -1))
+
     arena = Arena(slab_bytes=0)
-    shrink = _in_words(arena, pad(shrink, (0, 0, 0, -len(shrink) % LANES)).to(dtype), LANES)
-    expand = _in_words(arena, expand.to(dtype), TILE_COLUMNS)
-    matrix.adapter_memory[slot] = shrink, expand
-    matrix.adapters[slot] = shrink.data_ptr(), expand.data_ptr(), expand.shape[1] * expand.shape[3]
+    # An odd width makes the last word read one rank more, times zero. One more row keeps that from being stale.
+    shrink = _in_words(
+        arena, pad(shrink, (0, 0, 0, round_up(len(shrink) + width % 2, LANES) - len(shrink))).to(dtype), LANES
+    )
+    expand = _in_words(arena, kept.flatten(0, 1).to(dtype), HALF_PANEL)
+    matrix.adapter_memory[slot], matrix.first_ranks[slot] = (shrink, expand), firsts.numpy()
+    matrix.adapters[slot] = shrink.data_ptr(), len(shrink), expand.data_ptr(), expand.shape[1]
 
 
 def _in_panel_order(rows: Tensor, is_gated: bool) -> Tensor:

@@ -4,6 +4,7 @@ The right-hand matrix is packed in words. A word holds one float32, or the bfloa
 rows, and a vector of words covers 16 columns. A result is summed down its column in order, whatever the tile's height.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -47,39 +48,44 @@ class _Operands(NamedTuple):
     steps: Any
 
 
-@intrinsic
-def tile(
-    _typing: Any,
-    out: Any,
-    addend: Any,
-    left: Any,
-    rows: Any,
-    like: Any,
-    right: Any,
-    ahead: Any,
-    segments: Any,
-    steps: Any,
-) -> Any:
-    """`out[:rows, :64] = addend[:rows, :64] + left[:rows] @ right`, while the memory along `ahead` is prefetched.
+def _make_tile(num_vectors: int) -> Callable[..., Any]:
+    def tile(
+        _typing: Any,
+        out: Any,
+        addend: Any,
+        left: Any,
+        rows: Any,
+        like: Any,
+        right: Any,
+        ahead: Any,
+        segments: Any,
+        steps: Any,
+    ) -> Any:
+        """`out[:rows] = addend[:rows] + left[:rows] @ right`, while the memory along `ahead` is prefetched.
 
-    `right` holds the elements of the view `like`, and is walked in `segments` of `steps` words each.
-    """
-    kinds = _Operands(out, addend, left, types.int64, like, right, ahead, types.int64, types.int64)
+        `right` holds the elements of the view `like`, and is walked in `segments` of `steps` words each.
+        """
+        kinds = _Operands(out, addend, left, types.int64, like, right, ahead, types.int64, types.int64)
 
-    def emit(_context: Any, builder: Any, _signature: Any, args: Any) -> None:
-        emitter = _Emitter(builder, kinds, _Operands(*args))
-        done = builder.append_basic_block()
-        switch = builder.switch(emitter.values.rows, done)
-        for height in range(1, TILE_ROWS + 1):
-            switch.add_case(I64(height), case := builder.append_basic_block())
-            builder.position_at_end(case)
-            width = next(width for width in (4, 2, 1) if height * width <= _SUMS_IN_REGISTERS)
-            for first in range(0, TILE_VECTORS, width):
-                emitter.strip(range(height), range(first, first + width))
-            builder.branch(done)
-        builder.position_at_end(done)
+        def emit(_context: Any, builder: Any, _signature: Any, args: Any) -> None:
+            emitter = _Emitter(builder, kinds, _Operands(*args))
+            done = builder.append_basic_block()
+            switch = builder.switch(emitter.values.rows, done)
+            for height in range(1, TILE_ROWS + 1):
+                switch.add_case(I64(height), case := builder.append_basic_block())
+                builder.position_at_end(case)
+                width = next(width for width in (num_vectors, 2, 1) if height * width <= _SUMS_IN_REGISTERS)
+                for first in range(0, num_vectors, width):
+                    emitter.strip(range(height), range(first, first + width))
+                builder.branch(done)
+            builder.position_at_end(done)
 
-    return types.void(*kinds), emit
+        return types.void(*kinds), emit
+
+    return intrinsic(tile)
+
+
+tile, half_tile = _make_tile(TILE_VECTORS), _make_tile(TILE_VECTORS // 2)
 
 
 @intrinsic
