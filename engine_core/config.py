@@ -47,7 +47,7 @@ class EngineConfig(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True
         Positive, Meta(description="The length of each engine's queue. When it is full, the worst request gets a 429.")
     ] = 4096
     max_waiting_bytes: Annotated[
-        int, Meta(ge=1, lt=2**62, description="The memory that the tokens and images in each engine's queue may take.")
+        int, Meta(ge=1, lt=2**62, description="The memory that the requests in each engine's queue may take.")
     ] = 2**29
     max_queue_seconds: Annotated[
         Seconds, Meta(description="A request that has not started after this long is refused as overloaded.")

@@ -1,6 +1,7 @@
 """One running request's sampling state, all of which can be rebuilt from the request and its output so far."""
 
 import logging
+import traceback
 from collections.abc import Iterator
 
 from torch import Tensor
@@ -138,7 +139,9 @@ class Row:
         if isinstance(error, ConstraintError):
             self.failure = Failure("invalid", str(error))
             return
-        logger.error("A request failed in %s", name, exc_info=error)
+        # The error's text can quote the request, so only its client gets that.
+        frames = "".join(traceback.format_tb(error.__traceback__)).rstrip()
+        logger.error("A request failed in %s: %s at\n%s", name, type(error).__name__, frames)
         # A lone surrogate in the error's text could not be sent.
         message = f"{name} raised {type(error).__name__}: {error!s:.500}".encode(errors="replace").decode()
         self.failure = Failure("internal", message)

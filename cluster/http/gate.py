@@ -92,7 +92,7 @@ def caller_of(scope: Scope) -> Caller:
 def as_api_error(error: Exception, scope: Scope) -> APIError:
     """Log the failure, and return what the client is told.
 
-    The text of a refusal, or of an unexpected exception, can quote the request, so neither is logged.
+    The text of a refusal, of an engine's failure or of an unexpected exception can quote the request, so none is logged.
     """
     if not isinstance(error, APIError):
         frames = "".join(traceback.format_tb(error.__traceback__)).rstrip()
@@ -101,7 +101,8 @@ def as_api_error(error: Exception, scope: Scope) -> APIError:
     if error.status < 500:
         _log(logging.INFO, scope, f"{error.status} {error.code or error.type}")
     elif scope["path"] != OPEN_PATH:
-        _log(logging.WARNING, scope, f"{error.status} {error.message[:300]!r}")
+        cause = error.code if error.code == "internal" else repr(error.message[:300])
+        _log(logging.WARNING, scope, f"{error.status} {cause}")
     return error
 
 

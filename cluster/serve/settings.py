@@ -11,12 +11,16 @@ from cluster.adapters.settings import AdapterSetting
 from cluster.config import ServerConfig
 from cluster.http.policy import ApiKey, Policy
 from cluster.serve.spelling import explain
+from engine_core.config import EngineConfig
 from engine_core.errors import StartupError
 
 DeviceChoice = Literal["auto", "cpu", "gpu"]
 
-_SAME_IN_ALL_ROLES = ("model", "revision", "dtype", "quantization", "load_format", "tensor_parallel_size")
-"""A request moves only between engines that agree on these."""
+_SAME_IN_ALL_ROLES = (
+    *("model", "revision", "dtype", "quantization", "load_format", "tensor_parallel_size", "logits_processors"),
+    *(key for key in ServerConfig.__struct_fields__ if key not in (*EngineConfig.__struct_fields__, "served_model_name")),
+)
+"""A request moves only between engines that agree on the first of these, and the rest are their one router's."""
 
 T = TypeVar("T")
 

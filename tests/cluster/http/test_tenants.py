@@ -111,8 +111,9 @@ def test_failures_are_logged_by_request_id_without_prompts_or_keys(router, engin
     engines.script = lambda request: [*stalling_after("Hi")(request), failed(request, "internal")]
     router.post("acme-key", prompt=secret, stream=True)
     lines = [record.getMessage() for record in caplog.records if record.name.startswith("cluster")]
-    for line, cause in zip(lines, ["401", "400", "ValueError", "It was internal"], strict=True):
+    for line, cause in zip(lines, ["401", "400", "ValueError", "500 internal"], strict=True):
         assert line.startswith("Request mine__s ") and cause in line
+    assert "It was internal" not in caplog.text  # A processor's message can quote the request.
     assert secret not in caplog.text and "acme-key" not in caplog.text and "wrong-key" not in caplog.text
 
 
