@@ -18,7 +18,11 @@ DeviceChoice = Literal["auto", "cpu", "gpu"]
 
 _SAME_IN_ALL_ROLES = (
     *("model", "revision", "dtype", "quantization", "load_format", "tensor_parallel_size", "logits_processors"),
-    *(key for key in ServerConfig.__struct_fields__ if key not in (*EngineConfig.__struct_fields__, "served_model_name")),
+    *(
+        key
+        for key in ServerConfig.__struct_fields__
+        if key not in (*EngineConfig.__struct_fields__, "served_model_name")
+    ),
 )
 """A request moves only between engines that agree on the first of these, and the rest are their one router's."""
 
@@ -42,7 +46,7 @@ class ApplicationArgs(Struct, frozen=True, forbid_unknown_fields=True):
             if roles in (["prefill"], ["decode"]):
                 raise ValueError(f"{name} has only the role {roles[0]}; add an entry with the other")
             for key in _SAME_IN_ALL_ROLES:
-                if len({getattr(entry, key) for entry in entries}) > 1:
+                if any(getattr(entry, key) != getattr(entries[0], key) for entry in entries):
                     raise ValueError(f"The roles of {name} must have the same `{key}`")
 
     def by_name(self) -> dict[str, list[ServerConfig]]:
