@@ -40,6 +40,9 @@ class TimedExecutor:
     max_steps_in_flight = 1
     step_overhead = 1.0
 
+    def use_idle_time(self) -> bool:
+        return False
+
     def takes_drafts(self, request: NewRequest) -> bool:
         return False
 

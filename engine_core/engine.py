@@ -132,6 +132,10 @@ class Engine:
                     self._apply(request, chunk, result, now)
         return self.take_outputs()
 
+    def use_idle_time(self) -> bool:
+        """Call this only while there is no work. See `Executor.use_idle_time`."""
+        return self._executor.use_idle_time()
+
     def expire(self) -> None:
         """End the requests and leases whose time is up. `step` does this too."""
         if (now := self._clock()) < self._sweep_at:

@@ -82,6 +82,9 @@ class Executor(Protocol):
     def submit(self, plan: StepPlan) -> Callable[[], list[ChunkResult]]:
         """Start a step, to run after those submitted before. The callable waits for one result per chunk."""
 
+    def use_idle_time(self) -> bool:
+        """With no step in flight, do a few milliseconds of work that speeds later steps. False if there is none."""
+
     def read_blocks(self, block_ids: Sequence[int]) -> bytes:
         """`EngineInfo.block_bytes` for each in turn, as the steps submitted so far leave them."""
 

@@ -100,7 +100,7 @@ class EngineServer:
         try:
             while not self._stopping and (not self._draining or self._routers or engine.exports.leases):
                 if not engine.has_work and not self._fetches:
-                    self._socket.poll(_IDLE_WAIT_MS)
+                    self._socket.poll(0 if engine.use_idle_time() else _IDLE_WAIT_MS)
                     engine.expire()
                 if self._receive() or not engine.has_work:
                     self._report(engine.take_outputs())

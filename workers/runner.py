@@ -18,6 +18,7 @@ from workers.batch import Carried
 from workers.loading import LoadedModel
 from workers.parallel.group import Leader
 from workers.preparation import Prepared, prepare
+from workers.warming import Warmer
 
 _SORT_STRIDE = 16
 _NOT_A_NUMBER = Failure("nan", "The vector holds a NaN or an infinity.")
@@ -49,6 +50,7 @@ class ModelRunner:
         self._sampler = sampler
         self._leader = leader
         self._rows: dict[int, _Row] = {}
+        self._warmer = Warmer(model.caches)
         self._drawing: Drawing | None = None
         """The latest step's."""
 
@@ -85,6 +87,9 @@ class ModelRunner:
             return [results[chunk.row] for chunk in plan.chunks]
 
         return wait
+
+    def use_idle_time(self) -> bool:
+        return self._warmer.touch_some()
 
     def read_blocks(self, block_ids: Sequence[int]) -> bytes:
         """Their keys and values in every layer, as the steps submitted so far leave them."""
@@ -137,6 +142,7 @@ class ModelRunner:
                 block_ids = self._rows[chunk.row].block_ids
                 start = len(block_ids)
                 block_ids += chunk.new_block_ids
+                self._warmer.num_used = max(self._warmer.num_used, max(chunk.new_block_ids) + 1)
                 batch.block_tables[chunk.row, start : len(block_ids)] = chunk.new_block_ids
                 batch.changed_rows.add(chunk.row)
             for tables, entries in zip(batch.trailing_tables.values(), chunk.trailing_block_ids, strict=True):

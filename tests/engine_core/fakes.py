@@ -63,6 +63,9 @@ class FakeExecutor:
         self.slots = {}
         self.plans = []
 
+    def use_idle_time(self):
+        return False
+
     def takes_drafts(self, request):
         return True
 
