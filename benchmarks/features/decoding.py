@@ -1,7 +1,5 @@
 """What per-request controls cost, and what speculation gains."""
 
-import inspect
-import textwrap
 from difflib import SequenceMatcher
 from functools import partial
 from typing import Any
@@ -62,40 +60,28 @@ def _controlled(server: Server, count: int, clients: int, fields: dict[str, Any]
 
 def speculation(bench: Bench) -> None:
     """Outputs end by themselves here: with `ignore_eos` a small model loops, which would flatter drafts."""
-    code, prose = textwrap.dedent(inspect.getsource(textwrap.TextWrapper._handle_long_word)), " ".join(PROSE[3000:3350])
+    text = " ".join(PROSE[3000:3350])
     # The model is too small to follow an instruction, so the edit is made for it, at the start of its answer.
-    tasks = {
-        "code": (
-            code,
-            f"```python\n{code}```\n\nThe same function, renamed:\n\n```python\ndef split_long_word(",
-            "```",
-        ),
-        "prose": (
-            prose,
-            f"Text:\n{prose}\n\nThe same text, with a new first word:\nSimply {' '.join(PROSE[3001:3012])}",
-            "\n",
-        ),
-    }
+    prompt = f"Text:\n{text}\n\nThe same text, with a new first word:\nSimply {' '.join(PROSE[3001:3012])}"
+    outputs: list[Any] = []
     with serve("--no-speculation") as plain, serve() as drafting:
         servers = {"off": plain, "on": drafting}
-        for name, (original, prompt, stop) in tasks.items():
-            outputs: list[Any] = []
-            cases = {state: partial(_rewrite, server, prompt, stop, outputs) for state, server in servers.items()}
-            bench.compare(f"Speculation, one client rewriting {name}: output tokens/s, with the prompt's time", cases)
-            first, is_same = outputs[0], all(each == outputs[0] for each in outputs)
-            likeness = SequenceMatcher(None, original.split(), first["text"].split(), autojunk=False).ratio()
-            print(f"  {len(first['token_ids'])} tokens to {first['finish_reason']}, {likeness:.0%} like the original.")
-            print(f"  The same in every run: {is_same}")
+        cases = {state: partial(_rewrite, server, prompt, outputs) for state, server in servers.items()}
+        bench.compare("Speculation, one client rewriting a text: output tokens/s, with the prompt's time", cases)
+        first = outputs[0]
+        likeness = SequenceMatcher(None, text.split(), first["text"].split(), autojunk=False).ratio()
+        print(f"  {len(first['token_ids'])} tokens to {first['finish_reason']}, {likeness:.0%} like the original.")
+        print(f"  The same in every run: {all(each == first for each in outputs)}")
         cases = {state: partial(_converse, server) for state, server in servers.items()}
         bench.compare("Speculation, 32 clients chatting: output tokens/s", cases)
 
 
-def _rewrite(server: Server, prompt: str, stop: str, outputs: list[Any]) -> float:
+def _rewrite(server: Server, prompt: str, outputs: list[Any]) -> float:
     def complete() -> int:
         fields = {
             "temperature": 0,
             "max_tokens": 700,
-            "stop": stop,
+            "stop": "\n",
             "return_token_ids": True,
             "cache_salt": fresh_salt(),
         }

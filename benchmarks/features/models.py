@@ -21,7 +21,12 @@ from tests.e2e.servers import KEY, MODEL, Server
 _EMBEDDER, _VISION_MODEL = "sentence-transformers/all-MiniLM-L6-v2", "HuggingFaceTB/SmolVLM-256M-Instruct"
 _ADAPTERS = {"rank 8 on q and v": (8, ["q_proj", "v_proj"]), "rank 16 on every linear layer": (16, "all-linear")}
 _SHAPE = {"vocab_size": 49152, "hidden_size": 768, "intermediate_size": 2048, "num_hidden_layers": 12, "head_dim": 64}
-_SHAPE |= {"num_attention_heads": 12, "num_key_value_heads": 4, "tie_word_embeddings": True}
+_SHAPE |= {
+    "num_attention_heads": 12,
+    "num_key_value_heads": 4,
+    "tie_word_embeddings": True,
+    "max_position_embeddings": 4096,
+}
 _FAMILIES: dict[str, dict[str, Any]] = {
     "llama": {},
     "qwen3": {},
@@ -114,7 +119,7 @@ def families(bench: Bench) -> None:
         for family, fields in _FAMILIES.items():
             AutoConfig.for_model(family, **_SHAPE, **fields).save_pretrained(path := Path(folder, family))
             AutoTokenizer.from_pretrained(MODEL).save_pretrained(path)
-            models[family] = {"model": str(path), "load_format": "random", "max_model_len": 4096}
+            models[family] = {"model": str(path), "load_format": "random"}
         models["GPT-2, through transformers"] = {"model": "openai-community/gpt2"}
         with ExitStack() as stack:
             loaded = {
