@@ -11,7 +11,7 @@ _INTRODUCTION = """\
 <!-- Written by `python -m cluster.cli.reference > docs/settings.md`. Edit the config structs, not this page. -->
 
 Each setting of a model is a flag of `cownose serve` and `cownose config`, and a key of an entry in `args.models` of a
-Serve config, except that roles need a Serve config. The address, the number of replicas and the API keys belong to the server:
+Serve config. Roles need a Serve config. The address, the number of replicas and the API keys belong to the server:
 see [deployment](deployment.md).
 
 | Key | Flag | Default | Meaning |

@@ -92,7 +92,7 @@ def caller_of(scope: Scope) -> Caller:
 def as_api_error(error: Exception, scope: Scope) -> APIError:
     """Log the failure, and return what the client is told.
 
-    The text of a refusal, of an engine's failure or of an unexpected exception can quote the request, so none is logged.
+    The text of a refusal, an engine's failure or an unexpected exception can quote the request, so none is logged.
     """
     if not isinstance(error, APIError):
         frames = "".join(traceback.format_tb(error.__traceback__)).rstrip()
