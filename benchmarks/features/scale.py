@@ -30,6 +30,7 @@ _INPUTS: dict[str, tuple[int, Callable[[int], list[Post]]]] = {
 
 def ten_times(bench: Bench) -> None:
     with serve("--no-speculation") as server:
+        run(server, _schema(1), 1)  # The first grammar loads its library.
         for name, (usual, make) in _INPUTS.items():
             before = _megabytes(server)
             bench.compare(
