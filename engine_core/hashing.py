@@ -33,6 +33,10 @@ class BlockHasher:
                 key = msgspec.msgpack.encode(("image", image.digest, image.offset - start))
                 self._image_keys[start + BLOCK_SIZE] = self._image_keys.get(start + BLOCK_SIZE, b"") + key
 
+    def reusable(self, num_tokens: int) -> list[bytes]:
+        """The hashes that a cache hit can cover. The last token is always computed, for its logits."""
+        return self.hashes[: (num_tokens - 1) // BLOCK_SIZE]
+
     def update(self, token_ids: Sequence[int]) -> None:
         """Hash the blocks that have filled since the last call. `token_ids` is the whole sequence so far."""
         hashes = self.hashes

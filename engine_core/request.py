@@ -6,7 +6,6 @@ from typing import Any, Literal
 
 import msgspec
 
-from engine_core.config import BLOCK_SIZE
 from engine_core.hashing import BlockHasher
 from engine_core.messages import EngineInfo, Event, FinishReason, NewRequest, TokenLogprobs
 
@@ -123,8 +122,8 @@ class Request:
 
     @property
     def reusable_hashes(self) -> Sequence[bytes]:
-        """The last token is always computed, for its logits. So is a whole prompt whose logprobs are wanted."""
-        return () if self.scores_prompt else self.hasher.hashes[: (len(self._token_ids) - 1) // BLOCK_SIZE]
+        """A prompt whose logprobs are wanted is computed whole."""
+        return () if self.scores_prompt else self.hasher.reusable(len(self._token_ids))
 
     def record(self, kind: Literal["queued", "scheduled", "preempted"], now: float) -> None:
         self.events.append(Event(kind, now))

@@ -6,7 +6,6 @@ from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
 
-from engine_core.config import BLOCK_SIZE
 from engine_core.hashing import BlockHasher
 from engine_core.messages import KvTransfer, NewRequest, RequestOutput
 
@@ -98,7 +97,7 @@ class Flight:
         if (hasher := self._hashers.get(fingerprint)) is None:
             hasher = self._hashers[fingerprint] = BlockHasher(fingerprint, request)
         hasher.update(request.prompt_token_ids + self.token_ids)
-        return hasher.hashes[: (self.num_tokens - 1) // BLOCK_SIZE]
+        return hasher.reusable(self.num_tokens)
 
     def next_request(self, now: float) -> NewRequest:
         """What to send to the engine that it has been placed on."""
