@@ -6,7 +6,6 @@ from typing import Any
 
 from torch import Tensor
 
-from engine_core.config import BLOCK_SIZE
 from engine_core.errors import StartupError
 from workers.batch import Batch
 from workers.models.decoder_spec import NO_ROPE
@@ -73,7 +72,8 @@ class EncoderStack:
         self._config, self._weights, self._ops, self._layout = config, weights, ops, layout
         self._kind = nonlinearity(config.hidden_act)
         self._layers = [self._load_layer(f"{prefix}.{index}.") for index in range(config.num_hidden_layers)]
-        self.block_bytes = 2 * BLOCK_SIZE * config.hidden_size * ops.dtype.itemsize
+        self._heads, self._head_dim = config.num_attention_heads, config.hidden_size // config.num_attention_heads
+        self.block_bytes = ops.kv_cache(1, self._heads, self._head_dim).nbytes
 
     def load_norm(self, name: str) -> Callable[[Activations], Activations]:
         ops, config = self._ops, self._config
@@ -83,7 +83,7 @@ class EncoderStack:
         return lambda x: ops.layer_norm(x, weight, bias, config.layer_norm_eps)
 
     def allocate_cache(self, num_blocks: int, max_length: int) -> Tensor:
-        heads, size = self._config.num_attention_heads, self._config.hidden_size // self._config.num_attention_heads
+        heads, size = self._heads, self._head_dim
         self._attention = plain_attention(self._ops, (heads, heads, size), size**-0.5, None, num_blocks, max_length)
         return self._attention.cache
 

@@ -13,7 +13,6 @@ from torch import Tensor, nn
 from transformers import AttentionInterface, AutoModelForCausalLM
 from transformers.pytorch_utils import Conv1D
 
-from engine_core.config import BLOCK_SIZE
 from engine_core.errors import StartupError
 from workers.batch import Batch
 from workers.models.encoder import plain_attention
@@ -48,8 +47,8 @@ class ForeignDecoder:
         self._call(torch.zeros(1, 1, dtype=torch.int64), torch.zeros(1, 1, dtype=torch.int64), 1, self._measure)
         if len(self._shapes) != self._model.config.get_text_config().num_hidden_layers:
             raise StartupError(f"The architecture {spec.architecture} is not supported: not every layer is attention.")
-        values = sum(2 * BLOCK_SIZE * kv_heads * size for (_, kv_heads, size), _, _ in self._shapes.values())
-        self.block_bytes: Mapping[CacheKind, int] = {None: values * ops.dtype.itemsize}
+        size = sum(ops.kv_cache(1, *shape[1:]).nbytes for shape, _, _ in self._shapes.values())
+        self.block_bytes: Mapping[CacheKind, int] = {None: size}
         self._layers: dict[nn.Module, Attention] = {}
         self._linears = self._replace_linears() if device.type == "cpu" else []
 

@@ -7,7 +7,6 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from engine_core.config import BLOCK_SIZE
 from engine_core.trailing import RecurrentState, Window
 from workers.batch import Batch, Tokens
 from workers.fp8 import Fp8
@@ -87,9 +86,9 @@ class SelfAttention:
 
         is_freed = mixer.window and mixer.window <= _LARGEST_FREED_WINDOW
         self.cache_kind = Window(mixer.window) if mixer.window and is_freed else None
-        self.block_bytes = 2 * BLOCK_SIZE * kv_heads * size * self._ops.dtype.itemsize
         has_norms = spec.family.norms_queries_and_keys
         self._new_cache = partial(self._ops.kv_cache, num_kv_heads=kv_heads, head_dim=size)
+        self.block_bytes = self._new_cache(1).nbytes
         self._describe = partial(
             Attention,
             num_heads=heads,

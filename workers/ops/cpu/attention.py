@@ -11,10 +11,14 @@ import numpy as np
 
 from engine_core.config import BLOCK_SIZE
 from workers.ops.cpu.compiler import native
+from workers.ops.cpu.fixed_point import ATTENTION_LENGTH, ROW_LENGTH, is_fixed_point, store_in_units, store_row, unit_of
+from workers.ops.cpu.rotary import units_of
 from workers.ops.cpu.tile import TILE_COLUMNS, TILE_ROWS, TILE_VECTORS, VECTOR_BYTES, Walk, rows_in_word, tile
 from workers.ops.cpu.vectors import (
     LANES,
+    Vector,
     exp2,
+    fma,
     lane_numbers,
     load,
     max_lane,
@@ -52,6 +56,8 @@ class Attend(NamedTuple):
     cache: View
     bundles: Bundles
     zeros: View
+    like: View
+    """Any view with the elements that the cache is multiplied by."""
     num_kv_heads: int
     group: int
     head_dim: int
@@ -73,6 +79,8 @@ class _State(NamedTuple):
     scores: View
     weights: View
     """[tile row, span]"""
+    units: View
+    """[keys or values, span], in fixed point."""
     keys: View
     values: View
     """[4 blocks, block]: addresses of the span's keys, and of its values."""
@@ -108,13 +116,14 @@ def attend(job: Attend, task: int) -> None:
     first, stop = int(bundles.starts[bundle]), int(bundles.starts[bundle + 1])
     num_rows, width = (stop - first) * job.group, (size + TILE_COLUMNS - 1) // TILE_COLUMNS * TILE_COLUMNS
     state = _State(
-        local(job.queries, num_rows, width),
+        local(job.like, num_rows, width + 2 * LANES),
         local(np.float32, num_rows, width),
         local(np.float32, 1, num_rows + LANES)[0],
         local(np.float32, num_rows, LANES),
         local(np.float32, 2, LANES),
         local(np.float32, TILE_ROWS, _SPAN),
-        local(job.queries, TILE_ROWS, _SPAN),
+        local(job.like, TILE_ROWS, _SPAN + 2 * LANES),
+        local(np.float32, 2, _SPAN),
         local(np.int64, _SPAN_BLOCKS // TILE_VECTORS, TILE_VECTORS),
         local(np.int64, _SPAN_BLOCKS // TILE_VECTORS, TILE_VECTORS),
         local(np.int64, _SPAN_BLOCKS, TILE_VECTORS),
@@ -124,8 +133,8 @@ def attend(job: Attend, task: int) -> None:
     store(state.peaks, num_rows, splat(0.0))
     for row in range(num_rows):
         query = job.queries[first + row // job.group] + (head * job.group + row % job.group) * size
+        store_row(state.queries[row], query, size, ROW_LENGTH)
         for column in range(0, width, LANES):
-            store(state.queries[row], column, load(query, column))
             store(state.sums[row], column, splat(0.0))
         state.peaks[row] = -1e30
         store(state.totals[row], 0, splat(0.0))
@@ -169,6 +178,7 @@ def _attend_span(job: Attend, state: _State, head: int, span: int, first: int, s
     num_tiles, steps = (stop_row - start_row + TILE_ROWS - 1) // TILE_ROWS, BLOCK_SIZE // per_word
     num_strips = (job.head_dim + TILE_COLUMNS - 1) // TILE_COLUMNS
     stride = 4 * job.head_dim * min(num_tiles, 2) // (num_tiles * num_strips)
+    has_units = False
     for row in range(start_row, stop_row, TILE_ROWS):
         height = min(TILE_ROWS, stop_row - row)
         highest = bundles.positions[_furthest(bundles, first + row // group, first + (row + height - 1) // group + 1)]
@@ -182,9 +192,12 @@ def _attend_span(job: Attend, state: _State, head: int, span: int, first: int, s
             )
             scores = columns_from(state.scores, part * TILE_COLUMNS)
             tile(scores, job.zeros, state.queries + row, height, job.cache, keys, ahead, 1, job.head_dim // per_word)
+        if is_fixed_point(job.cache) and not has_units:
+            _read_units(job, state, head, span, furthest)
+            has_units = True
         for index in range(height):
             seen = bundles.positions[first + (row + index) // group] + 1 - span
-            state.tile[0, index] = _find_peak(state.scores[index], seen - job.window, seen, num_blocks * BLOCK_SIZE)
+            state.tile[0, index] = _find_peak(state, index, seen - job.window, seen, num_blocks * BLOCK_SIZE)
         _weigh(state, row, height, num_blocks * BLOCK_SIZE, job.head_dim)
         for column in range(0, job.head_dim, TILE_COLUMNS):
             values = Walk(state.value_vectors, 4 * column, 4 * job.head_dim)
@@ -208,15 +221,34 @@ def _find_blocks(job: Attend, state: _State, head: int, span: int, token: int) -
 
 
 @native
-def _find_peak(scores: View, low: int, high: int, length: int) -> float:
+def _read_units(job: Attend, state: _State, head: int, span: int, token: int) -> None:
+    table, last = job.bundles.block_tables[job.bundles.rows[token]], job.bundles.positions[token] // BLOCK_SIZE
+    for index in range(min(_SPAN_BLOCKS, last + 1 - span // BLOCK_SIZE)):
+        block = job.cache[table[span // BLOCK_SIZE + index], head]
+        for part in range(2):
+            store(state.units[part], index * BLOCK_SIZE, load(units_of(block[part], job.head_dim), 0))
+
+
+@native
+def _find_peak(state: _State, index: int, low: int, high: int, length: int) -> float:
     """The highest score from `low` to `high`. The others become minus infinity, and so will change nothing."""
-    for column in range(0 if low > 0 else max(0, high) // LANES * LANES, length, LANES):
+    peak, whole = splat(-np.inf), 0 if low > 0 else min(max(0, high), length) // LANES * LANES
+    for column in range(0, whole, LANES):
+        scores = _scores(state, index, column)
+        store(state.scores[index], column, scores)
+        peak = maximum(scores, peak)
+    for column in range(whole, length, LANES):
         columns = lane_numbers() + column
-        store(scores, column, where((columns >= low) & (columns < high), load(scores, column), -np.inf))
-    peak = splat(-np.inf)
-    for column in range(0, length, LANES):
-        peak = maximum(load(scores, column), peak)
+        scores = where((columns >= low) & (columns < high), _scores(state, index, column), -np.inf)
+        store(state.scores[index], column, scores)
+        peak = maximum(scores, peak)
     return max_lane(peak)  # type: ignore[no-any-return]
+
+
+@native
+def _scores(state: _State, index: int, column: int) -> Vector:
+    scores = load(state.scores[index], column)
+    return scores * load(state.units[0], column) if is_fixed_point(state.weights) else scores
 
 
 @native
@@ -229,11 +261,19 @@ def _weigh(state: _State, row: int, height: int, length: int, head_dim: int) -> 
     store(state.tile[1], 0, exp2(before - peaks))
     for index in range(height):
         peak, fading, sums = state.tile[0, index], state.tile[1, index], state.sums[row + index]
-        total = load(state.totals[row + index], 0) * fading
+        total, squares = load(state.totals[row + index], 0) * fading, splat(0.0)
         for column in range(0, length, LANES):
             weight = exp2(load(state.scores[index], column) - peak, itemsize(state.weights) == 2)
-            store(state.weights[index], column, weight)
             total += weight
+            if is_fixed_point(state.weights):
+                weight = weight * load(state.units[1], column)
+                squares = fma(weight, weight, squares)
+                store(state.scores[index], column, weight)
+            else:
+                store(state.weights[index], column, weight)
+        if is_fixed_point(state.weights):
+            unit = unit_of(sum_lanes(squares), ATTENTION_LENGTH)
+            store_in_units(state.weights[index], state.scores[index], length, unit)
         store(state.totals[row + index], 0, total)
         for column in range(0, head_dim, LANES):
             store(sums, column, load(sums, column) * fading)

@@ -24,7 +24,8 @@ _OPTIONS = {"_nrt": False, "error_model": "numpy"}
 _SIGNATURE = CFUNCTYPE(None, c_int64, c_int64)
 _TARGET = cpu_target.target_context.codegen().magic_tuple()
 
-HAS_AVX512 = "+avx512f" in _TARGET[2]
+HAS_AVX512 = "+avx512bw" in _TARGET[2]
+HAS_INT16_DOT = "+avx2" in _TARGET[2]
 HAS_BFLOAT16_DOT = "+avx512bf16" in _TARGET[2]
 
 

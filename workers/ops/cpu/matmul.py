@@ -23,7 +23,7 @@ class Panels(NamedTuple):
 
     weights: View
     scales: View
-    """For each output. All are 1 unless the weights are int8."""
+    """For each output. All are 1 unless the weights are integers."""
     bias: View
     per_matrix: int
     num_words: int

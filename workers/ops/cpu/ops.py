@@ -15,7 +15,8 @@ from engine_core.trailing import RecurrentState
 from workers.batch import Batch, Tokens
 from workers.host import default_kv_memory, usable_cores
 from workers.ops.cpu import adapters, attention, experts, matmul, packing, recurrence, rotary, rowwise
-from workers.ops.cpu.compiler import HAS_BFLOAT16_DOT
+from workers.ops.cpu.compiler import HAS_BFLOAT16_DOT, HAS_INT16_DOT
+from workers.ops.cpu.fixed_point import UNIT_SIZE
 from workers.ops.cpu.nonlinear import polynomial
 from workers.ops.cpu.packing import Matrix, pack_matrix
 from workers.ops.cpu.sampling import CpuSampling
@@ -40,16 +41,18 @@ class Experts:
 
 
 class CpuOps:
-    kv_layout = "cpu"
-
     _tape: Tape
 
     def __init__(self, dtype: torch.dtype, num_threads: int, quantization: Literal["int8"] | None = None) -> None:
         self.dtype = dtype
-        self._weight_dtype = torch.int8 if quantization else dtype
-        # What the tile multiplies weights by. Without the instruction for it, narrowing them would gain nothing.
-        self._factor_dtype = dtype if HAS_BFLOAT16_DOT else torch.float32
-        self.step_overhead = 16.0 if self._factor_dtype == torch.bfloat16 else 8.0
+        is_fixed_point = dtype == torch.bfloat16 and HAS_INT16_DOT and not HAS_BFLOAT16_DOT
+        self._stored_dtype = torch.int16 if is_fixed_point else dtype
+        self._weight_dtype = torch.int8 if quantization else self._stored_dtype
+        # Kernels write rows for the tile as `_row_dtype`. Fixed point needs a whole row, so it takes one more stage.
+        self._row_dtype = dtype if HAS_BFLOAT16_DOT else torch.float32
+        self._factor_dtype = torch.int16 if is_fixed_point else self._row_dtype
+        self.kv_layout = "cpu, fixed point" if is_fixed_point else "cpu"
+        self.step_overhead = 16.0 if self._row_dtype == torch.bfloat16 else 8.0
         self._team = Team(num_threads)
         self.sampling = CpuSampling(self._team)
         self._arena = Arena()
@@ -72,14 +75,15 @@ class CpuOps:
     def pack_experts(
         self, router: Tensor, gate_and_up: Tensor, down: Tensor, top_k: int, renormalizes: bool
     ) -> Experts:
-        scores = pack_matrix(self._arena, self.dtype, router, None, is_gated=False)
+        scores = pack_matrix(self._arena, self._stored_dtype, router, None, is_gated=False)
         return Experts(scores, self.pack_gated(gate_and_up), self.pack(down), top_k, renormalizes)
 
     def set_adapter(self, weight: Matrix, slot: int, factors: tuple[Tensor, Tensor] | None) -> None:
         packing.set_adapter(weight, self.dtype, slot, factors)
 
     def kv_cache(self, num_blocks: int, num_kv_heads: int, head_dim: int) -> Tensor:
-        return self._arena.zeros(num_blocks, num_kv_heads, 2, BLOCK_SIZE * head_dim, dtype=self.dtype)
+        size = head_dim + UNIT_SIZE * (self._stored_dtype == torch.int16)
+        return self._arena.zeros(num_blocks, num_kv_heads, 2, BLOCK_SIZE * size, dtype=self._stored_dtype)
 
     def state_cache(self, num_blocks: int, *shape: int) -> Tensor:
         return self._arena.zeros(num_blocks, *shape, dtype=torch.float32)
@@ -101,7 +105,7 @@ class CpuOps:
         return self._gather(out, x.data, batch.output_indexes)
 
     def rms_norm(self, x: Rows, weight: Tensor, eps: float, add_to: Rows | None = None) -> Rows:
-        out = add_to or self._tape.buffers.take(x.count, x.width, self._factor_dtype)
+        out = add_to or self._tape.buffers.take(x.count, x.width, self._row_dtype)
         bias = self.constant(torch.zeros(x.width))
         job = rowwise.Norm(out.data, x.data, weight, bias, x.count, x.width, float(eps), False, add_to is not None)
         return self._tape.add_rowwise(rowwise.normalize, job, out)
@@ -119,7 +123,7 @@ class CpuOps:
         return self._multiply(out, x, weight, tokens=tokens, accumulates=add_to is not None)
 
     def activated_linear(self, x: Rows, weight: Matrix, kind: Nonlinearity, tokens: Tokens | None = None) -> Rows:
-        out = self._tape.buffers.take(x.count, weight.num_outputs, self._factor_dtype)
+        out = self._tape.buffers.take(x.count, weight.num_outputs, self._row_dtype)
         return self._multiply(out, x, weight, kind, tokens)
 
     def mix_experts(self, x: Rows, weights: Experts, kind: Nonlinearity, add_to: Rows) -> Rows:
@@ -137,8 +141,8 @@ class CpuOps:
         def rows(width: int, dtype: torch.dtype) -> Rows:
             return self._row_buffers(math.prod(pairs)).take(routing.num_rows, width, dtype)
 
-        inputs = self._gather(rows(x.width, self._factor_dtype), x.data, routing.sources)
-        inner = rows(weights.gate_and_up.num_outputs, self._factor_dtype)
+        inputs = self._gather(rows(x.width, self._row_dtype), x.data, routing.sources)
+        inner = rows(weights.gate_and_up.num_outputs, self._row_dtype)
         self._multiply(inner, inputs, weights.gate_and_up, kind, routing=routing)
         results = self._multiply(rows(x.width, torch.float32), inner, weights.down, routing=routing)
         return tape.add_rowwise(
@@ -146,7 +150,7 @@ class CpuOps:
         )
 
     def rotate_and_store(self, qkv: Rows, layer: Attention, batch: Batch) -> Rows:
-        queries = self._tape.buffers.take(qkv.count, layer.num_heads * layer.head_dim, self._factor_dtype)
+        queries = self._tape.buffers.take(qkv.count, layer.num_heads * layer.head_dim, self._row_dtype)
         norms = [norm for norm in (layer.query_norm, layer.key_norm) if norm is not None]
         job = rotary.Rotation(
             queries=queries.data,
@@ -168,11 +172,12 @@ class CpuOps:
         return self._tape.add_rowwise(rotary.rotate_and_store, job, queries, layer.num_kv_heads)
 
     def attend(self, queries: Rows, layer: Attention, batch: Batch, tokens: Tokens) -> Rows:
-        out = self._tape.buffers.take(queries.count, queries.width, self._factor_dtype)
+        out = self._tape.buffers.take(queries.count, queries.width, self._row_dtype)
         group = layer.num_heads // layer.num_kv_heads
         bundles = self._tape.bundles(tokens, batch, layer.cache_kind, max(1, attention.BUNDLE_ROWS // group))
         shape = layer.num_kv_heads, group, layer.head_dim, layer.window or _NO_WINDOW
-        job = attention.Attend(out.data, queries.data, layer.cache, bundles, self._zeros, *shape)
+        like = torch.empty(1, dtype=self._factor_dtype)
+        job = attention.Attend(out.data, queries.data, layer.cache, bundles, self._zeros, like, *shape)
         self._tape.add(attention.attend, job, bundles.num_bundles, parts=layer.num_kv_heads)
         return out
 
@@ -183,7 +188,7 @@ class CpuOps:
         mixed = tape.buffers.take(tokens.count, channels, torch.float32)
         job = recurrence.Convolution(mixed.data, projected.data, layer.taps, layer.history, places, num_taps, channels)
         tape.add(recurrence.convolve, job, runs.num_runs, parts=math.ceil(channels / recurrence.CHANNELS_PER_TASK))
-        out = tape.buffers.take(tokens.count, layer.num_heads * layer.value_dim, self._factor_dtype)
+        out = tape.buffers.take(tokens.count, layer.num_heads * layer.value_dim, self._row_dtype)
         rule = recurrence.DeltaRule(
             *(out.data, mixed.data, projected.data, layer.states, places),
             *(layer.decay_rates, layer.decay_biases, layer.norm, self._zeros, float(layer.norm_eps)),
@@ -220,6 +225,12 @@ class CpuOps:
         job = rowwise.Gather(out.data, source, indexes, out.count, out.width, accumulates)
         return self._tape.add_rowwise(rowwise.gather, job, out)
 
+    def _converted(self, x: Rows, dtype: torch.dtype) -> Rows:
+        if x.data.dtype == dtype:
+            return x
+        out = self._row_buffers(len(x.data)).take(x.count, x.width, dtype)
+        return self._tape.add_rowwise(rowwise.convert, rowwise.Conversion(out.data, x.data, x.count, x.width), out)
+
     def _multiply(
         self,
         out: Rows,
@@ -232,9 +243,9 @@ class CpuOps:
         routing: experts.Routing | None = None,
     ) -> Rows:
         tape, every = self._tape, np.arange(len(x.data), dtype=np.int32)
-        if x.data.dtype != self._factor_dtype:
-            x = self._gather(tape.buffers.take(x.count, x.width, self._factor_dtype), x.data, every)
-        shrunk = tape.buffers.take(x.count, MAX_JOINT_RANK, self._factor_dtype)
+        x = self._converted(x, self._row_dtype)
+        factors = self._converted(x, self._factor_dtype)
+        shrunk = tape.buffers.take(x.count, MAX_JOINT_RANK, self._row_dtype)
         like = torch.empty(1, dtype=self.dtype)
         adapted = adapters.Adapters(
             weight.adapters, weight.first_ranks, tokens.adapters if tokens else every, shrunk.data, like
@@ -245,7 +256,7 @@ class CpuOps:
             tape.add(adapters.shrink, adapters.Shrink(adapted, runs, x.data, num_words, self._zeros), runs.num_runs)
         job = matmul.Product(
             out=out.data,
-            x=x.data,
+            x=factors.data,
             num_rows=x.count,
             panels=weight.panels,
             bands=routing.bands if routing else _NO_BANDS,

@@ -9,14 +9,16 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from workers.ops.cpu.adapters import HALF_PANEL
+from workers.ops.cpu.fixed_point import weight_units
 from workers.ops.cpu.matmul import GATED_COLUMNS, Panels
 from workers.ops.cpu.storage import Arena, round_up
 from workers.ops.cpu.tile import TILE_COLUMNS
 from workers.ops.cpu.vectors import LANES
 from workers.ops.interface import ADAPTER_SLOTS
 
-_WORDS = {torch.int8: (2, torch.int16), torch.bfloat16: (2, torch.int32), torch.float32: (1, torch.int32)}
-"""How many values a word holds, and an integer of its size."""
+_WORDS = {1: (2, torch.int16), 2: (2, torch.int32), 4: (1, torch.int32)}
+"""By the size of a value: how many a word holds, and an integer of the word's size."""
+_ROWS_AT_ONCE = 1024
 
 
 @dataclass(frozen=True)
@@ -32,15 +34,12 @@ class Matrix:
 
 
 def pack_matrix(arena: Arena, dtype: torch.dtype, weight: Tensor, bias: Tensor | None, *, is_gated: bool) -> Matrix:
-    """`weight` is [outputs, inputs], or [experts, outputs, inputs]. int8 has one scale for each output."""
+    """`weight` is [outputs, inputs], or [experts, outputs, inputs]. Integers have one scale for each output."""
     num_outputs, num_inputs = weight.shape[-2:]
     rows = _in_panel_order(weight, is_gated)
     per_matrix, rows = rows.shape[-2] // TILE_COLUMNS, rows.flatten(0, -2)
-    scales = torch.ones(len(rows))
-    if dtype == torch.int8:
-        scales = rows.abs().amax(dim=1).float().clamp(min=1e-20) / 127
-        rows = (rows / scales.unsqueeze(1)).round_()
-    weights = _in_words(arena, rows.to(dtype), TILE_COLUMNS)
+    rows, scales = (rows.to(dtype), torch.ones(len(rows))) if dtype.is_floating_point else _rounded(rows, dtype)
+    weights = _in_words(arena, rows, TILE_COLUMNS)
     bias = torch.zeros(len(rows)) if bias is None else _in_panel_order(bias.float().unsqueeze(1), is_gated).flatten()
     panels = Panels(weights, scales, bias, per_matrix, weights.shape[1])
     adapters = np.zeros((ADAPTER_SLOTS, 4), np.int64), np.zeros((ADAPTER_SLOTS, 2 * per_matrix), np.int16)
@@ -72,6 +71,17 @@ def set_adapter(matrix: Matrix, dtype: torch.dtype, slot: int, factors: tuple[Te
     matrix.adapters[slot] = shrink.data_ptr(), len(shrink), expand.data_ptr(), expand.shape[1]
 
 
+def _rounded(rows: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+    """Whole numbers and their scales. A few rows at a time stay in the cache, and take little memory."""
+    numbers, scales = torch.empty(rows.shape, dtype=dtype), torch.empty(len(rows))
+    for start in range(0, len(rows), _ROWS_AT_ONCE):
+        some = slice(start, start + _ROWS_AT_ONCE)
+        floats = rows[some].to(torch.float32, copy=True)
+        scales[some] = weight_units(floats) if dtype == torch.int16 else floats.abs().amax(dim=1).clamp(min=1e-20) / 127
+        numbers[some] = floats.div_(scales[some, None]).round_()
+    return numbers, scales
+
+
 def _in_panel_order(rows: Tensor, is_gated: bool) -> Tensor:
     """Pad the outputs to whole panels, with each gate beside its partner."""
     *experts, num_outputs, num_inputs = rows.shape
@@ -83,7 +93,7 @@ def _in_panel_order(rows: Tensor, is_gated: bool) -> Tensor:
 
 def _in_words(arena: Arena, rows: Tensor, width: int) -> Tensor:
     """[outputs, inputs] becomes [outputs / width, word, width, inputs in a word]."""
-    per_word, word_type = _WORDS[rows.dtype]
+    per_word, word_type = _WORDS[rows.itemsize]
     rows = (pad(rows, (0, 1)) if rows.shape[1] % per_word else rows).contiguous()
     words = rows.view(word_type).view(len(rows) // width, width, -1).mT
     packed = arena.zeros(*words.shape, per_word, dtype=rows.dtype)

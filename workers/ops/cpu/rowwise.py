@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from workers.ops.cpu.compiler import native
+from workers.ops.cpu.fixed_point import ROW_LENGTH, store_row
 from workers.ops.cpu.nonlinear import times_sigmoid
 from workers.ops.cpu.tile import TILE_COLUMNS, rows_in_word
 from workers.ops.cpu.vectors import LANES, fma, lane_numbers, load, splat, store, store_below, sum_lanes, where
@@ -56,6 +57,19 @@ def gather(job: Gather, task: int) -> None:
         for column in range(0, job.width if index >= 0 else 0, LANES):
             values = load(job.source[index], column)
             store(out, column, load(out, column) + values if job.accumulates else values)
+
+
+class Conversion(NamedTuple):
+    out: View
+    x: View
+    num_tokens: View
+    width: int
+
+
+@native
+def convert(job: Conversion, task: int) -> None:
+    for token in task_tokens(job.num_tokens, task):
+        store_row(job.out[token], job.x[token], job.width, ROW_LENGTH)
 
 
 class Norm(NamedTuple):

@@ -1,7 +1,8 @@
 """The one matrix product under every matmul and both halves of attention: up to 6 rows by 64 columns, in registers.
 
-The right-hand matrix is packed in words. A word holds one float32, or the bfloat16 or int8 values of two successive
+The right-hand matrix is packed in words. A word holds one float32, or the narrower values of two successive
 rows, and a vector of words covers 16 columns. A result is summed down its column in order, whatever the tile's height.
+The left-hand rows are float32, bfloat16 or int16 (see `fixed_point`), which picks the instruction.
 """
 
 from collections.abc import Callable
@@ -23,9 +24,10 @@ VECTOR_BYTES = 4 * LANES
 """Of any words but int8 ones."""
 
 _SUMS_IN_REGISTERS = 24 if HAS_AVX512 else 6
-_DOT, _FMA = "llvm.x86.avx512bf16.dpbf16ps.512", "llvm.fmuladd.v16f32"
+_FMA = "llvm.fmuladd.v16f32"
 _BYTES = ir.VectorType(I8, 2 * LANES)
-_PAIRS = ir.VectorType(BF16, 2 * LANES)
+_INT16_PAIRS = ir.VectorType(I16, 2 * LANES)
+_HALF_WORDS = ir.VectorType(I32, LANES // 2)
 
 
 class Walk(NamedTuple):
@@ -102,7 +104,9 @@ class _Emitter:
     def strip(self, rows: range, vectors: range) -> None:
         """Emit the part of the tile whose sums fit in the registers together."""
         builder, values = self.builder, self.values
-        sums = {(i, j): cgutils.alloca_once_value(builder, IR_FLOATS(None)) for i in rows for j in vectors}
+        is_whole = self.types.left.element == types.int16
+        zero = (IR_WORDS if is_whole else IR_FLOATS)(None)
+        sums = {(i, j): cgutils.alloca_once_value(builder, zero) for i in rows for j in vectors}
         with cgutils.for_range(builder, values.segments) as segment:
             right, ahead = (self._walker(walk, segment.index, vectors) for walk in (values.right, values.ahead))
             with cgutils.for_range(builder, values.steps) as step:
@@ -112,9 +116,15 @@ class _Emitter:
                 word = builder.add(builder.mul(segment.index, values.steps), step.index)
                 column = builder.mul(word, I64(_rows_in_word(self.types.like.element)))
                 self._step(sums, right(step.index), {i: self._at("left", i, column) for i in rows})
-        for (i, j), total in sums.items():
-            addend = read(builder, self._at("addend", i, I64(j * LANES)), IR_FLOATS)
-            write(builder, self._at("out", i, I64(j * LANES)), builder.fadd(builder.load(total), addend))
+        row_end = builder.mul(builder.mul(values.segments, values.steps), I64(2))
+        for (i, j), place in sums.items():
+            total, addend = builder.load(place), read(builder, self._at("addend", i, I64(j * LANES)), IR_FLOATS)
+            if is_whole:
+                unit = broadcast(builder, read(builder, self._at("left", i, row_end), F32))
+                total = call_llvm(builder, _FMA, IR_FLOATS, builder.sitofp(total, IR_FLOATS), unit, addend)
+            else:
+                total = builder.fadd(total, addend)
+            write(builder, self._at("out", i, I64(j * LANES)), total)
 
     def _at(self, operand: str, row: int, column: Any) -> Any:
         return locate(self.builder, getattr(self.types, operand), getattr(self.values, operand), [I64(row), column])[0]
@@ -129,14 +139,13 @@ class _Emitter:
     def _step(self, sums: dict[tuple[int, int], Any], vectors: dict[int, Any], factors: dict[int, Any]) -> None:
         """Emit `sums[i, j] += factors[i] . vectors[j]`, where both are addresses. Only this differs by CPU."""
         builder, element = self.builder, self.types.like.element
-        if self.types.left.element == BFLOAT16:
-            pairs = {j: _read_pairs(builder, address, element) for j, address in vectors.items()}
+        if (left := self.types.left.element) != types.float32:
+            pairs = {j: _read_pairs(builder, address, element, left) for j, address in vectors.items()}
+            add_products = _add_bfloat16_products if left == BFLOAT16 else _add_int16_products
             for i, address in factors.items():
-                factor = builder.bitcast(broadcast(builder, read(builder, address, I32)), _PAIRS)
+                factor = broadcast(builder, read(builder, address, I32))
                 for j, pair in pairs.items():
-                    builder.store(
-                        call_llvm(builder, _DOT, IR_FLOATS, builder.load(sums[i, j]), factor, pair), sums[i, j]
-                    )
+                    builder.store(add_products(builder, builder.load(sums[i, j]), factor, pair), sums[i, j])
             return
         for part in range(_rows_in_word(element)):
             floats = {j: _read_floats(builder, address, element, part) for j, address in vectors.items()}
@@ -152,24 +161,41 @@ def _rows_in_word(element: Any) -> int:
     return 1 if element == types.float32 else 2
 
 
-def _read_pairs(builder: Any, address: Any, element: Any) -> Any:
-    if element == BFLOAT16:
-        return builder.bitcast(read(builder, address, IR_WORDS), _PAIRS)
+def _add_bfloat16_products(builder: Any, sums: Any, *words: Any) -> Any:
+    pairs = (builder.bitcast(each, ir.VectorType(BF16, 2 * LANES)) for each in words)
+    return call_llvm(builder, "llvm.x86.avx512bf16.dpbf16ps.512", IR_FLOATS, sums, *pairs)
+
+
+def _add_int16_products(builder: Any, sums: Any, *words: Any) -> Any:
+    pairs = [builder.bitcast(each, _INT16_PAIRS) for each in words]
+    if HAS_AVX512:
+        return builder.add(sums, call_llvm(builder, "llvm.x86.avx512.pmaddw.d.512", IR_WORDS, *pairs))
+    halves = [
+        call_llvm(builder, "llvm.x86.avx2.pmadd.wd", _HALF_WORDS, *(_pick(builder, each, lanes) for each in pairs))
+        for lanes in (range(LANES), range(LANES, 2 * LANES))
+    ]
+    return builder.add(sums, builder.shuffle_vector(*halves, IR_WORDS(list(range(LANES)))))
+
+
+def _read_pairs(builder: Any, address: Any, element: Any, wanted: Any) -> Any:
+    if element == wanted:
+        return read(builder, address, IR_WORDS)
+    if wanted == types.int16:
+        return builder.sext(read(builder, address, _BYTES), _INT16_PAIRS)
     # The high half of its float32 holds any int8 exactly.
     floats = builder.sitofp(read(builder, address, _BYTES), ir.VectorType(F32, 2 * LANES))
-    return builder.bitcast(_every_other(builder, builder.bitcast(floats, ir.VectorType(I16, 4 * LANES)), 1), _PAIRS)
+    return _pick(builder, builder.bitcast(floats, ir.VectorType(I16, 4 * LANES)), range(1, 4 * LANES, 2))
 
 
 def _read_floats(builder: Any, address: Any, element: Any, part: int) -> Any:
     """One of the rows that a vector of words holds."""
     if element == types.int8:
-        return builder.sitofp(_every_other(builder, read(builder, address, _BYTES), part), IR_FLOATS)
+        return builder.sitofp(_pick(builder, read(builder, address, _BYTES), range(part, 2 * LANES, 2)), IR_FLOATS)
     bits = read(builder, address, IR_WORDS)
     if element == BFLOAT16:
         bits = builder.and_(bits, IR_WORDS(-0x10000)) if part else builder.shl(bits, IR_WORDS(16))
     return builder.bitcast(bits, IR_FLOATS)
 
 
-def _every_other(builder: Any, vector: Any, first: int) -> Any:
-    lanes = list(range(first, vector.type.count, 2))
-    return builder.shuffle_vector(vector, vector, ir.VectorType(I32, len(lanes))(lanes))
+def _pick(builder: Any, vector: Any, lanes: range) -> Any:
+    return builder.shuffle_vector(vector, vector, ir.VectorType(I32, len(lanes))(list(lanes)))

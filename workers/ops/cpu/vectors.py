@@ -33,6 +33,9 @@ Vector: TypeAlias = Any
 LANES = 16
 LOG2_E = 1.4426950408889634
 
+_ROUNDER = 1.5 * 2**23
+"""Adding it to a float32 rounds that to a whole number, and leaves the number in the low bits."""
+
 
 class _BFloat(ir.Type):  # type: ignore[misc]
     """llvmlite has no name for LLVM's bfloat."""
@@ -153,6 +156,8 @@ def load(_typing: Any, view: Any, index: Any) -> Any:
 
 
 def _as_stored(builder: Any, view_type: Any, floats: Any) -> Any:
+    if view_type.element == types.int16:
+        return builder.trunc(builder.bitcast(builder.fadd(floats, IR_FLOATS(_ROUNDER)), IR_WORDS), IR_HALVES)
     if view_type.element != BFLOAT16:
         return floats
     if HAS_BFLOAT16_DOT:
@@ -253,12 +258,11 @@ def maximum(challenger: Vector, holder: Vector) -> Vector:
 def exp2(x: Vector, is_rough: bool = False) -> Vector:
     """2**x for x up to 127. It is exactly 1 at 0, exactly 0 from -127 down, and NaN for NaN.
 
-    The relative error is within 3e-7, or 2e-4 if rough, which is enough for a result that becomes bfloat16.
+    The relative error is within 3e-7, or 2e-4 if rough, which is enough for a result that is kept in 16 bits.
     """
     x = maximum(splat(-127.0), x)
-    # Adding 1.5 * 2**23 rounds to a whole number, and leaves it in the low bits.
-    shifted = x + (12582912.0 + 127.0)
-    fraction = x - (shifted - (12582912.0 + 127.0))
+    shifted = x + (_ROUNDER + 127.0)
+    fraction = x - (shifted - (_ROUNDER + 127.0))
     if is_rough:
         power = fma(fma(fraction, 0.0550089314, 0.242210967), fraction, 0.693282928)
     else:
@@ -269,7 +273,9 @@ def exp2(x: Vector, is_rough: bool = False) -> Vector:
 
 @native
 def dot(a: View, b: View, size: int) -> Any:
-    total = splat(0.0)
-    for index in range(0, size, LANES):
-        total += where(lane_numbers() < size - index, load(a, index) * load(b, index), 0.0)
+    total, whole = splat(0.0), size // LANES * LANES
+    for index in range(0, whole, LANES):
+        total += load(a, index) * load(b, index)
+    if whole < size:
+        total += where(lane_numbers() < size - whole, load(a, whole) * load(b, whole), 0.0)
     return sum_lanes(total)

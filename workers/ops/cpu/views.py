@@ -156,6 +156,12 @@ def raw(_typing: Any, view: Any) -> Any:
 
 
 @intrinsic
+def as_floats(_typing: Any, view: Any) -> Any:
+    """The same memory as float32."""
+    return ViewType(types.float32, view.ndim)(view), lambda _context, _builder, _signature, args: args[0]
+
+
+@intrinsic
 def columns_from(_typing: Any, view: Any, column: Any) -> Any:
     """`view[:, column:]`"""
 
