@@ -53,7 +53,7 @@ def shrink(job: Shrink, task: int) -> None:
 
 
 @native
-def expand(adapters: Adapters, sums: View, starts: View, panel: int, panels_ahead: int, row: int, height: int) -> None:
+def expand(adapters: Adapters, sums: View, starts: View, panel: int, row: int, height: int) -> None:
     """Add to a tile's sums what each row's adapter adds to this panel. The matrix is [half panel, word, 32 outputs]."""
     first, step_bytes = 0, 2 * VECTOR_BYTES
     for stop in range(1, height + 1):
@@ -64,10 +64,7 @@ def expand(adapters: Adapters, sums: View, starts: View, panel: int, panels_ahea
         for half in range(2 * panel, 2 * panel + 2 if num_words else 0):
             starts[0, 0] = adapters.table[slot, EXPAND] + half * num_words * step_bytes
             starts[0, 1] = starts[0, 0] + VECTOR_BYTES
-            right, ahead = (
-                Walk(starts, 0, step_bytes),
-                Walk(starts, 2 * panels_ahead * num_words * step_bytes, step_bytes),
-            )
+            right, ahead = Walk(starts, 0, step_bytes), Walk(starts, 2 * num_words * step_bytes, step_bytes)
             left = columns_from(adapters.shrunk + (row + first), adapters.first_ranks[slot, half])
             out = columns_from(sums + first, half % 2 * HALF_PANEL)
             half_tile(out, out, left, stop - first, adapters.like, right, ahead, 1, num_words)

@@ -1,8 +1,7 @@
 """Paged attention, the same for prompts, single tokens, drafts and shared prefixes.
 
-A task takes one KV head and a bundle of adjacent tokens; its rows are those tokens' query heads. It walks the context
-in spans that start at fixed positions, with a running softmax, so a row's result does not depend on its bundle. Tokens
-that have a span's blocks in common go through the same tiles, and the blocks are read once.
+A task takes one KV head and a bundle of tokens; its rows are those tokens' query heads. It makes the bundle's visits
+with a running softmax. Spans start at fixed positions, so a row's result does not depend on its bundle.
 """
 
 from typing import NamedTuple
@@ -10,10 +9,32 @@ from typing import NamedTuple
 import numpy as np
 
 from engine_core.config import BLOCK_SIZE
+from workers.ops.cpu.bundles import (
+    POSITION,
+    READ,
+    SPAN,
+    SPAN_BLOCKS,
+    START,
+    STOP,
+    TOKEN,
+    VISIT,
+    Bundles,
+)
 from workers.ops.cpu.compiler import native
 from workers.ops.cpu.fixed_point import ATTENTION_LENGTH, ROW_LENGTH, is_fixed_point, store_in_units, store_row, unit_of
 from workers.ops.cpu.rotary import units_of
-from workers.ops.cpu.tile import TILE_COLUMNS, TILE_ROWS, TILE_VECTORS, VECTOR_BYTES, Walk, rows_in_word, tile
+from workers.ops.cpu.tile import (
+    TILE_COLUMNS,
+    TILE_ROWS,
+    TILE_VECTORS,
+    VECTOR_BYTES,
+    Walk,
+    count_tiles,
+    even_tile,
+    in_order,
+    rows_in_word,
+    tile,
+)
 from workers.ops.cpu.vectors import (
     LANES,
     Vector,
@@ -32,21 +53,8 @@ from workers.ops.cpu.vectors import (
 from workers.ops.cpu.views import View, address, columns_from, itemsize, local
 
 BUNDLE_ROWS = 8 * TILE_ROWS
-_SPAN = 256
-_SPAN_BLOCKS = _SPAN // BLOCK_SIZE
-
-
-class Bundles(NamedTuple):
-    starts: View
-    """The first token of each bundle, and then the number of tokens."""
-    num_bundles: View
-    max_tokens: int
-    num_tokens: View
-    rows: View
-    positions: View
-    block_tables: View
-    has_whole_prefixes: bool
-    """Whether a block stands for all before it. A window's table holds anything before the window."""
+_LEAD = 2 * SPAN_BLOCKS
+"""How many reads ahead to fetch. A visit's first tile makes all of its reads."""
 
 
 class Attend(NamedTuple):
@@ -58,16 +66,15 @@ class Attend(NamedTuple):
     zeros: View
     like: View
     """Any view with the elements that the cache is multiplied by."""
-    num_kv_heads: int
     group: int
     head_dim: int
-    window: int
 
 
 class _State(NamedTuple):
     """A task's working memory."""
 
     queries: View
+    positions: View
     sums: View
     """[row, head_dim]: weighted values so far."""
     peaks: View
@@ -82,72 +89,46 @@ class _State(NamedTuple):
     units: View
     """[keys or values, span], in fixed point."""
     keys: View
+    beyond_keys: View
+    """[4 blocks, block]: addresses."""
     values: View
-    """[4 blocks, block]: addresses of the span's keys, and of its values."""
-    value_vectors: View
-    next_key_vectors: View
-    """[block, vector]"""
-
-
-@native
-def find_bundles(job: Bundles, _task: int) -> None:
-    count = 0
-    for token in range(job.num_tokens[0]):
-        if not count or token - job.starts[count - 1] == job.max_tokens or not _shares_span(job, token, 0):
-            job.starts[count] = token
-            count += 1
-    job.starts[count] = job.num_tokens[0]
-    job.num_bundles[0] = count
-
-
-@native
-def _shares_span(job: Bundles, token: int, span: int) -> bool:
-    """Whether a token can read a span from the blocks of the token before it."""
-    row, other, last = job.rows[token], job.rows[token - 1], span + _SPAN - 1
-    if row == other or not job.has_whole_prefixes or min(job.positions[token], job.positions[token - 1]) < last:
-        return bool(row == other)
-    return bool(job.block_tables[row, last // BLOCK_SIZE] == job.block_tables[other, last // BLOCK_SIZE])
+    beyond_values: View
+    """[block, vector]: addresses."""
 
 
 @native
 def attend(job: Attend, task: int) -> None:
-    bundles, head, size = job.bundles, task % job.num_kv_heads, job.head_dim
-    bundle = bundles.num_bundles[0] - 1 - task // job.num_kv_heads  # A prompt's last tokens are the most work.
-    first, stop = int(bundles.starts[bundle]), int(bundles.starts[bundle + 1])
+    bundles, size = job.bundles, job.head_dim
+    head, bundle = divmod(task, bundles.num_bundles[0])
+    first, stop = bundles.starts[bundle, TOKEN], bundles.starts[bundle + 1, TOKEN]
     num_rows, width = (stop - first) * job.group, (size + TILE_COLUMNS - 1) // TILE_COLUMNS * TILE_COLUMNS
     state = _State(
         local(job.like, num_rows, width + 2 * LANES),
+        local(np.int64, 1, num_rows)[0],
         local(np.float32, num_rows, width),
         local(np.float32, 1, num_rows + LANES)[0],
         local(np.float32, num_rows, LANES),
         local(np.float32, 2, LANES),
-        local(np.float32, TILE_ROWS, _SPAN),
-        local(job.like, TILE_ROWS, _SPAN + 2 * LANES),
-        local(np.float32, 2, _SPAN),
-        local(np.int64, _SPAN_BLOCKS // TILE_VECTORS, TILE_VECTORS),
-        local(np.int64, _SPAN_BLOCKS // TILE_VECTORS, TILE_VECTORS),
-        local(np.int64, _SPAN_BLOCKS, TILE_VECTORS),
-        local(np.int64, _SPAN_BLOCKS, TILE_VECTORS),
+        local(np.float32, TILE_ROWS, SPAN),
+        local(job.like, TILE_ROWS, SPAN + 2 * LANES),
+        local(np.float32, 2, SPAN),
+        local(np.int64, SPAN_BLOCKS // TILE_VECTORS, TILE_VECTORS),
+        local(np.int64, SPAN_BLOCKS // TILE_VECTORS, TILE_VECTORS),
+        local(np.int64, SPAN_BLOCKS, TILE_VECTORS),
+        local(np.int64, SPAN_BLOCKS, TILE_VECTORS),
     )
     store(state.tile[0], 0, splat(0.0))
     store(state.peaks, num_rows, splat(0.0))
     for row in range(num_rows):
-        query = job.queries[first + row // job.group] + (head * job.group + row % job.group) * size
-        store_row(state.queries[row], query, size, ROW_LENGTH)
+        token, place = first + row // job.group, (head * job.group + row % job.group) * size
+        store_row(state.queries[row], job.queries[token] + place, size, ROW_LENGTH)
         for column in range(0, width, LANES):
             store(state.sums[row], column, splat(0.0))
-        state.peaks[row] = -1e30
+        state.positions[row], state.peaks[row] = bundles.positions[token], -1e30
         store(state.totals[row], 0, splat(0.0))
 
-    lowest = highest = bundles.positions[_furthest(bundles, first, stop)]
-    for token in range(first, stop):
-        lowest = min(lowest, bundles.positions[token])
-    for span in range(max(0, lowest + 1 - job.window) // _SPAN * _SPAN, highest + 1, _SPAN):
-        start = first
-        for token in range(first + 1, stop + 1):
-            if token == stop or not _shares_span(bundles, token, span):
-                _attend_span(job, state, head, span, first, start, token)
-                start = token
+    for index in range(bundles.starts[bundle, VISIT], bundles.starts[bundle + 1, VISIT]):
+        _visit(job, state, head, index, first)
 
     for row in range(num_rows):
         out = job.out[first + row // job.group] + (head * job.group + row % job.group) * size
@@ -157,76 +138,67 @@ def attend(job: Attend, task: int) -> None:
 
 
 @native
-def _furthest(bundles: Bundles, first: int, stop: int) -> int:
-    furthest = first
-    for token in range(first + 1, stop):
-        furthest = token if bundles.positions[token] > bundles.positions[furthest] else furthest
-    return furthest
-
-
-@native
-def _attend_span(job: Attend, state: _State, head: int, span: int, first: int, start: int, stop: int) -> None:
-    """Take in one span for the tokens `start` to `stop`, which share it. The bundle begins at the token `first`."""
-    bundles, group, per_word = job.bundles, job.group, rows_in_word(job.cache)
-    furthest = _furthest(bundles, start, stop)
-    if bundles.positions[furthest] < span:
-        return
-    _find_blocks(job, state, head, span, furthest)
-    start_row, stop_row = (start - first) * group, (stop - first) * group
-    # While the first tile reads the span's keys, it fetches the values. Each tile then fetches a share of the next
-    # span: of its keys and values if there are several tiles, and else of its keys alone.
-    num_tiles, steps = (stop_row - start_row + TILE_ROWS - 1) // TILE_ROWS, BLOCK_SIZE // per_word
-    num_strips = (job.head_dim + TILE_COLUMNS - 1) // TILE_COLUMNS
-    stride = 4 * job.head_dim * min(num_tiles, 2) // (num_tiles * num_strips)
-    has_units = False
-    for row in range(start_row, stop_row, TILE_ROWS):
-        height = min(TILE_ROWS, stop_row - row)
-        highest = bundles.positions[_furthest(bundles, first + row // group, first + (row + height - 1) // group + 1)]
-        if highest < span:
+def _visit(job: Attend, state: _State, head: int, index: int, first: int) -> None:
+    """The bundle begins at the token `first`. Each tile fetches its part of the reads that are soon to come."""
+    visit, per_word, size = job.bundles.visits[index], rows_in_word(job.cache), job.head_dim
+    num_rows, value_steps = (visit[STOP] - visit[START]) * job.group, BLOCK_SIZE // per_word
+    num_tiles, num_strips = count_tiles(num_rows), (size + TILE_COLUMNS - 1) // TILE_COLUMNS
+    read_bytes = address(job.cache[0, 0, 1]) - address(job.cache)
+    key_pace = -(-read_bytes // (num_tiles * (size // per_word)))
+    value_pace = -(-read_bytes // (num_tiles * num_strips * TILE_VECTORS * value_steps))
+    value_stride = _find_blocks(job, state, head, index, value_pace)
+    for tile_index in range(num_tiles):
+        row, height = even_tile(num_rows, tile_index)
+        row, furthest = row + (visit[START] - first) * job.group, -1
+        for offset in range(height):
+            furthest = max(furthest, state.positions[row + offset] - visit[POSITION])
+        if furthest < 0:
             continue
-        num_blocks = min(_SPAN_BLOCKS, (highest - span) // BLOCK_SIZE + 1)
+        num_blocks = min(SPAN_BLOCKS, furthest // BLOCK_SIZE + 1)
         for part in range((num_blocks + TILE_VECTORS - 1) // TILE_VECTORS):
-            keys, ahead = (
-                Walk(state.keys + part, 0, VECTOR_BYTES),
-                Walk(state.values + part, 0, VECTOR_BYTES * (row == start_row)),
+            keys, scores = Walk(state.keys + part, 0, VECTOR_BYTES), columns_from(state.scores, part * TILE_COLUMNS)
+            ahead = Walk(state.beyond_keys + part, tile_index * (size // per_word) * key_pace, key_pace)
+            tile(scores, job.zeros, state.queries + row, height, job.cache, keys, ahead, 1, size // per_word)
+        for offset in range(height):
+            seen = state.positions[row + offset] + 1 - visit[POSITION]
+            state.tile[0, offset] = _find_peak(state, offset, seen - job.bundles.window, seen, num_blocks * BLOCK_SIZE)
+        _weigh(state, row, height, num_blocks * BLOCK_SIZE, size)
+        for strip in range(num_strips):
+            values, sums = (
+                Walk(state.values, strip * TILE_VECTORS * VECTOR_BYTES, 4 * size),
+                columns_from(state.sums + row, strip * TILE_COLUMNS),
             )
-            scores = columns_from(state.scores, part * TILE_COLUMNS)
-            tile(scores, job.zeros, state.queries + row, height, job.cache, keys, ahead, 1, job.head_dim // per_word)
-        if is_fixed_point(job.cache) and not has_units:
-            _read_units(job, state, head, span, furthest)
-            has_units = True
-        for index in range(height):
-            seen = bundles.positions[first + (row + index) // group] + 1 - span
-            state.tile[0, index] = _find_peak(state, index, seen - job.window, seen, num_blocks * BLOCK_SIZE)
-        _weigh(state, row, height, num_blocks * BLOCK_SIZE, job.head_dim)
-        for column in range(0, job.head_dim, TILE_COLUMNS):
-            values = Walk(state.value_vectors, 4 * column, 4 * job.head_dim)
-            share = (row - start_row) // TILE_ROWS * num_strips + column // TILE_COLUMNS
-            ahead = Walk(state.next_key_vectors, share * steps * stride, stride)
-            sums = columns_from(state.sums + row, column)
-            tile(sums, sums, state.weights, height, job.cache, values, ahead, num_blocks, steps)
+            fetched = (tile_index * num_strips + strip) * TILE_VECTORS * value_steps * value_pace
+            ahead = Walk(state.beyond_values, fetched, value_stride)
+            tile(sums, sums, state.weights, height, job.cache, values, ahead, num_blocks, value_steps)
 
 
 @native
-def _find_blocks(job: Attend, state: _State, head: int, span: int, token: int) -> None:
-    """Fill the address tables from a token's blocks. Its last block stands in for those beyond."""
-    table, last = job.bundles.block_tables[job.bundles.rows[token]], job.bundles.positions[token] // BLOCK_SIZE
-    for index in range(_SPAN_BLOCKS):
-        block = job.cache[table[min(span // BLOCK_SIZE + index, last)], head]
-        following = job.cache[table[min(span // BLOCK_SIZE + index + _SPAN_BLOCKS, last)], head]
-        state.keys[0, index], state.values[0, index] = address(block[0]), address(block[1])
+def _find_blocks(job: Attend, state: _State, head: int, index: int, pace: int) -> int:
+    """Fill the tables of addresses, where the last block stands in for any more. Return `beyond_values`' stride."""
+    start = job.bundles.visits[index, READ]
+    count, stride = (job.bundles.visits[index + 1, READ] - start) // 2, 0
+    for place in range((count + TILE_VECTORS - 1) // TILE_VECTORS * TILE_VECTORS):
+        read = start + min(place, count - 1)
+        keys, values = _locate(job, head, read), _locate(job, head, read + count)
+        state.keys[0, place], state.beyond_keys[0, place] = address(keys), address(_locate(job, head, read + _LEAD))
         for vector in range(TILE_VECTORS):
-            state.value_vectors[index, vector] = address(block[1]) + vector * VECTOR_BYTES
-            state.next_key_vectors[index, vector] = address(following[0]) + vector * VECTOR_BYTES
+            state.values[place, vector] = address(values) + vector * VECTOR_BYTES
+        beyond = address(_locate(job, head, read + count + _LEAD))
+        stride = in_order(state.beyond_values[place], beyond, pace, BLOCK_SIZE // rows_in_word(job.cache))
+        if is_fixed_point(job.cache):
+            store(state.units[0], place * BLOCK_SIZE, load(units_of(keys, job.head_dim), 0))
+            store(state.units[1], place * BLOCK_SIZE, load(units_of(values, job.head_dim), 0))
+    return stride
 
 
 @native
-def _read_units(job: Attend, state: _State, head: int, span: int, token: int) -> None:
-    table, last = job.bundles.block_tables[job.bundles.rows[token]], job.bundles.positions[token] // BLOCK_SIZE
-    for index in range(min(_SPAN_BLOCKS, last + 1 - span // BLOCK_SIZE)):
-        block = job.cache[table[span // BLOCK_SIZE + index], head]
-        for part in range(2):
-            store(state.units[part], index * BLOCK_SIZE, load(units_of(block[part], job.head_dim), 0))
+def _locate(job: Attend, head: int, read: int) -> View:
+    """Past the last read come the next head's, which are only to be fetched."""
+    bundles = job.bundles
+    count = bundles.visits[bundles.starts[bundles.num_bundles[0], VISIT], READ]
+    code = bundles.reads[read if read < count else min(read - count, count - 1)]
+    return job.cache[code >> 1, head + (read >= count), code & 1]
 
 
 @native

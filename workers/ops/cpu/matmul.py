@@ -1,13 +1,25 @@
-"""Linear layers, over weights packed once into panels of 64 outputs: [panel, word, 64 outputs, inputs in a word]."""
+"""Linear layers, over weights packed once into panels of 64 outputs: [panel, strip, word, output, inputs in a word]."""
 
 from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from workers.ops.cpu.adapters import Adapters, expand
-from workers.ops.cpu.compiler import native
+from workers.ops.cpu.compiler import HAS_AVX512, native
 from workers.ops.cpu.nonlinear import activate
-from workers.ops.cpu.tile import TILE_COLUMNS, TILE_ROWS, TILE_VECTORS, Walk, rows_in_word, tile
+from workers.ops.cpu.threads import share_start
+from workers.ops.cpu.tile import (
+    TILE_COLUMNS,
+    TILE_ROWS,
+    TILE_VECTORS,
+    Walk,
+    count_tiles,
+    even_tile,
+    in_order,
+    rows_in_word,
+    tile,
+)
 from workers.ops.cpu.vectors import LANES, Vector, fma, load, store
 from workers.ops.cpu.views import View, address, itemsize, local
 
@@ -15,7 +27,8 @@ ROWS_PER_TASK = 32 * TILE_ROWS
 GATED_COLUMNS = TILE_COLUMNS // 2
 """A gated panel holds this many gates, and then their partners."""
 
-_STREAM_AHEAD_BYTES = 4096
+_LEAD_BYTES = 4096 if HAS_AVX512 else 256
+"""How far a lone tile fetches ahead of its reads, for each row. Measured on Zen 5, and on Zen 3, where more is slower."""
 
 
 class Panels(NamedTuple):
@@ -44,7 +57,8 @@ class Product(NamedTuple):
     accumulates: bool
     """Whether to add to what `out` holds."""
     zeros: View
-    num_threads: int
+    sequels: View
+    """[panel, (address, bytes)]: the weights that the thread which has this panel is likely to need next."""
 
 
 @native
@@ -53,15 +67,44 @@ def multiply(job: Product, task: int) -> None:
     starts, sums = local(np.int64, 2, TILE_VECTORS), local(np.float32, TILE_ROWS, TILE_COLUMNS)
     band, place = divmod(task, job.panels.per_matrix)
     first, stop, expert = _band(job, band)
-    panel = expert * job.panels.per_matrix + place
-    for row in range(first, stop, TILE_ROWS):
-        height = min(TILE_ROWS, stop - row)
-        right, ahead = _walks(job, starts, panel, (row - first) // TILE_ROWS, (stop - first - 1) // TILE_ROWS + 1)
-        tile(sums, job.zeros, job.x + row, height, job.panels.weights, right, ahead, 1, job.panels.num_words)
+    panel, weights, num_words = expert * job.panels.per_matrix + place, job.panels.weights, job.panels.num_words
+    vector_bytes, num_tiles = LANES * rows_in_word(weights) * itemsize(weights), count_tiles(stop - first)
+    right = Walk(starts, 0, in_order(starts[0], address(weights[panel]), vector_bytes, num_words))
+    # Each tile fetches its part of the panel that comes next.
+    following, pace = job.sequels[panel, 0], -(-job.sequels[panel, 1] // (num_tiles * num_words * TILE_VECTORS))
+    if num_tiles == 1:  # Widening int8 leaves time to look further.
+        following, pace = (
+            starts[0, 0] + _LEAD_BYTES * (stop - first) * (4 if itemsize(weights) == 1 else 1),
+            vector_bytes,
+        )
+    for index in range(num_tiles):
+        row, height = even_tile(stop - first, index)
+        row, start = first + row, following + index * num_words * TILE_VECTORS * pace
+        ahead = Walk(starts + 1, 0, in_order(starts[1], start, pace, num_words))
+        tile(sums, job.zeros, job.x + row, height, weights, right, ahead, 1, num_words)
         if job.has_adapters:
-            expand(job.adapters, sums, starts, panel, job.num_threads, row, height)
-        for index in range(height):
-            _finish(job, job.out[row + index], sums[index], panel, place)
+            expand(job.adapters, sums, starts + 1, panel, row, height)
+        for offset in range(height):
+            _finish(job, job.out[row + offset], sums[offset], panel, place)
+
+
+def panels_in_order(panels: Panels) -> NDArray[np.int64]:
+    """`Product.sequels`, where each panel is followed by its neighbour."""
+    size, count = panels.weights[0].nbytes, len(panels.weights)
+    return np.stack([panels.weights.data_ptr() + size * np.arange(1, count + 1), np.full(count, size)], axis=1)
+
+
+def link(earlier: Product, later: Product, num_threads: int) -> None:
+    """At the end of its share of one product, a thread is to fetch the start of its share of the next."""
+    if earlier.has_bands or later.has_bands:
+        return
+    weights = later.panels.weights
+    for share in range(num_threads):
+        last, first = (
+            share_start(len(earlier.sequels), share + 1, num_threads) - 1,
+            share_start(len(weights), share, num_threads),
+        )
+        earlier.sequels[last] = weights.data_ptr() + first * weights[0].nbytes, weights[0].nbytes
 
 
 @native
@@ -70,26 +113,8 @@ def _band(job: Product, band: int) -> tuple[int, int, int]:
     if job.has_bands:
         return job.bands[band, 0] + 0, job.bands[band, 1] + 0, job.bands[band, 2] + 0
     count = job.num_rows[0]
-    num_bands, num_tiles = (count + ROWS_PER_TASK - 1) // ROWS_PER_TASK, (count + TILE_ROWS - 1) // TILE_ROWS
+    num_bands, num_tiles = (count + ROWS_PER_TASK - 1) // ROWS_PER_TASK, count_tiles(count)
     return band * num_tiles // num_bands * TILE_ROWS, min((band + 1) * num_tiles // num_bands * TILE_ROWS, count), 0
-
-
-@native
-def _walks(job: Product, starts: View, panel: int, tile_index: int, num_tiles: int) -> tuple[Walk, Walk]:
-    """Along a panel, and along what to fetch meanwhile."""
-    weights = job.panels.weights
-    start, step_bytes = address(weights[panel]), TILE_COLUMNS * rows_in_word(weights) * itemsize(weights)
-    if num_tiles == 1 and itemsize(weights) > 1:  # Bound by memory alone. Widening int8 leaves time to look further.
-        ahead, stride = start + _STREAM_AHEAD_BYTES, step_bytes
-    else:
-        # Each tile fetches its share of the panel that this thread is likely to take next. Matrices lie in the order
-        # of their use, so this runs on into the next one.
-        stride = (step_bytes + num_tiles - 1) // num_tiles
-        ahead = address(weights[panel + job.num_threads]) + tile_index * job.panels.num_words * stride
-    for vector in range(TILE_VECTORS):
-        starts[0, vector] = start + vector * step_bytes // TILE_VECTORS
-        starts[1, vector] = ahead + vector * stride // TILE_VECTORS
-    return Walk(starts, 0, step_bytes), Walk(starts + 1, 0, stride)
 
 
 @native

@@ -174,8 +174,8 @@ class CpuOps:
     def attend(self, queries: Rows, layer: Attention, batch: Batch, tokens: Tokens) -> Rows:
         out = self._tape.buffers.take(queries.count, queries.width, self._row_dtype)
         group = layer.num_heads // layer.num_kv_heads
-        bundles = self._tape.bundles(tokens, batch, layer.cache_kind, max(1, attention.BUNDLE_ROWS // group))
-        shape = layer.num_kv_heads, group, layer.head_dim, layer.window or _NO_WINDOW
+        max_tokens, shape = max(1, attention.BUNDLE_ROWS // group), (group, layer.head_dim)
+        bundles = self._tape.bundles(tokens, batch, layer.cache_kind, layer.window or _NO_WINDOW, max_tokens)
         like = torch.empty(1, dtype=self._factor_dtype)
         job = attention.Attend(out.data, queries.data, layer.cache, bundles, self._zeros, like, *shape)
         self._tape.add(attention.attend, job, bundles.num_bundles, parts=layer.num_kv_heads)
@@ -267,8 +267,7 @@ class CpuOps:
             is_gated=weight.is_gated,
             accumulates=accumulates,
             zeros=self._zeros,
-            num_threads=self._team.size,
+            sequels=matmul.panels_in_order(weight.panels),
         )
-        count, per_task = (routing.num_bands, 1) if routing else (x.count, matmul.ROWS_PER_TASK)
-        tape.add(matmul.multiply, job, count, per_task, weight.panels.per_matrix)
+        tape.add_product(job, *((routing.num_bands, 1) if routing else (x.count, matmul.ROWS_PER_TASK)))
         return out

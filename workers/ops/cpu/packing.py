@@ -12,7 +12,7 @@ from workers.ops.cpu.adapters import HALF_PANEL
 from workers.ops.cpu.fixed_point import weight_units
 from workers.ops.cpu.matmul import GATED_COLUMNS, Panels
 from workers.ops.cpu.storage import Arena, round_up
-from workers.ops.cpu.tile import TILE_COLUMNS
+from workers.ops.cpu.tile import STRIP_COLUMNS, TILE_COLUMNS
 from workers.ops.cpu.vectors import LANES
 from workers.ops.interface import ADAPTER_SLOTS
 
@@ -39,9 +39,11 @@ def pack_matrix(arena: Arena, dtype: torch.dtype, weight: Tensor, bias: Tensor |
     rows = _in_panel_order(weight, is_gated)
     per_matrix, rows = rows.shape[-2] // TILE_COLUMNS, rows.flatten(0, -2)
     rows, scales = (rows.to(dtype), torch.ones(len(rows))) if dtype.is_floating_point else _rounded(rows, dtype)
-    weights = _in_words(arena, rows, TILE_COLUMNS)
+    weights = _in_words(arena, rows, STRIP_COLUMNS)
     bias = torch.zeros(len(rows)) if bias is None else _in_panel_order(bias.float().unsqueeze(1), is_gated).flatten()
-    panels = Panels(weights, scales, bias, per_matrix, weights.shape[1])
+    panels = Panels(
+        weights.unflatten(0, (-1, TILE_COLUMNS // STRIP_COLUMNS)), scales, bias, per_matrix, weights.shape[1]
+    )
     adapters = np.zeros((ADAPTER_SLOTS, 4), np.int64), np.zeros((ADAPTER_SLOTS, 2 * per_matrix), np.int16)
     return Matrix(panels, num_outputs // (1 + is_gated), num_inputs, is_gated, *adapters)
 

@@ -114,7 +114,7 @@ def apply_delta_rule(job: DeltaRule, task: int) -> None:
             starts[0, vector] = address(state) + vector * VECTOR_BYTES
         for column in range(0, value_dim, TILE_COLUMNS):
             walk = Walk(starts, 4 * column, address(state[1]) - address(state))
-            tile(columns_from(answers, column), job.zeros, probes, 2, unkept, walk, walk, 1, key_dim)
+            tile(columns_from(answers, column), job.zeros, probes, 2, unkept, walk, None, 1, key_dim)
         decay = _answer(job, probes, answers, token, head)
         block = _block_written(job.places, token)
         following = job.states[block, head] if block >= 0 else unkept

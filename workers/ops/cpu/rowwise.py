@@ -7,7 +7,7 @@ import numpy as np
 from workers.ops.cpu.compiler import native
 from workers.ops.cpu.fixed_point import ROW_LENGTH, store_row
 from workers.ops.cpu.nonlinear import times_sigmoid
-from workers.ops.cpu.tile import TILE_COLUMNS, rows_in_word
+from workers.ops.cpu.tile import STRIP_COLUMNS, rows_in_word
 from workers.ops.cpu.vectors import LANES, fma, lane_numbers, load, splat, store, store_below, sum_lanes, where
 from workers.ops.cpu.views import View
 
@@ -34,10 +34,13 @@ def embed(job: Embedding, task: int) -> None:
     per_word = rows_in_word(job.panels.weights)
     for token in task_tokens(job.num_tokens, task):
         token_id = job.token_ids[token]
-        panel, scale = job.panels.weights[token_id // TILE_COLUMNS], np.float32(job.panels.scales[token_id] * job.scale)
+        strip, scale = (
+            job.panels.weights[0, token_id // STRIP_COLUMNS],
+            np.float32(job.panels.scales[token_id] * job.scale),
+        )
         store(job.out[token], (job.width - 1) // LANES * LANES, splat(0.0))
         for column in range(job.width):
-            job.out[token, column] = panel[column // per_word, token_id % TILE_COLUMNS, column % per_word] * scale
+            job.out[token, column] = strip[column // per_word, token_id % STRIP_COLUMNS, column % per_word] * scale
 
 
 class Gather(NamedTuple):

@@ -9,7 +9,8 @@ from torch import Tensor
 
 from engine_core.trailing import Window
 from workers.batch import Batch, Tokens
-from workers.ops.cpu import attention, runs
+from workers.ops.cpu import matmul, runs
+from workers.ops.cpu.bundles import Bundles, find_bundles, new_bundles
 from workers.ops.cpu.rowwise import TOKENS_PER_TASK
 from workers.ops.cpu.storage import RowBuffers, Rows
 from workers.ops.cpu.threads import Program, Stage, Team
@@ -23,6 +24,7 @@ class Tape:
         self._parts: list[Callable[[], None]] = []
         self._found: dict[tuple[int, ...], Any] = {}
         """Groupings of tokens, each found once in a step for all the layers."""
+        self._last_product: matmul.Product | None = None
 
     def add(self, kernel: Any, job: Any, count: NDArray[np.int32], per_task: int = 1, parts: int = 1) -> None:
         self._stages.append(Stage(kernel, job, count, per_task, parts))
@@ -30,6 +32,12 @@ class Tape:
     def add_rowwise(self, kernel: Any, job: Any, out: Rows, parts: int = 1) -> Rows:
         self.add(kernel, job, out.count, TOKENS_PER_TASK, parts)
         return out
+
+    def add_product(self, job: matmul.Product, count: NDArray[np.int32], per_task: int) -> None:
+        if self._last_product:
+            matmul.link(self._last_product, job, self._team.size)
+        self._last_product = job
+        self.add(matmul.multiply, job, count, per_task, job.panels.per_matrix)
 
     def add_single(self, kernel: Any, job: Any) -> None:
         self.add(kernel, job, np.ones(1, np.int32))
@@ -57,15 +65,11 @@ class Tape:
             self.add_single(runs.find_runs, job)
         return job
 
-    def bundles(self, tokens: Tokens, batch: Batch, kind: Window | None, max_tokens: int) -> attention.Bundles:
+    def bundles(self, tokens: Tokens, batch: Batch, kind: Window | None, window: int, max_tokens: int) -> Bundles:
         block_tables = batch.tables_of(kind)
-        if (job := self._found.get(key := (id(tokens), id(block_tables), max_tokens))) is None:
-            found = np.zeros(len(tokens.rows) + 1, np.int32), np.zeros(1, np.int32)
-            job = attention.Bundles(
-                *found, max_tokens, tokens.count, tokens.rows, tokens.positions, block_tables, kind is None
-            )
-            self._found[key] = job
-            self.add_single(attention.find_bundles, job)
+        if (job := self._found.get(key := (id(tokens), id(block_tables), window, max_tokens))) is None:
+            job = self._found[key] = new_bundles(tokens, block_tables, window, max_tokens, kind is None)
+            self.add_single(find_bundles, job)
         return job
 
     def _end_program(self) -> None:

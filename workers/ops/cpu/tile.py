@@ -13,7 +13,7 @@ from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 
-from workers.ops.cpu.compiler import HAS_AVX512
+from workers.ops.cpu.compiler import HAS_AVX512, native
 from workers.ops.cpu.vectors import BF16, IR_FLOATS, IR_WORDS, LANES, broadcast, call_llvm
 from workers.ops.cpu.views import BFLOAT16, F32, I8, I16, I32, I64, View, intrinsic, locate, read, write
 
@@ -22,8 +22,10 @@ TILE_VECTORS = 4
 TILE_COLUMNS = TILE_VECTORS * LANES
 VECTOR_BYTES = 4 * LANES
 """Of any words but int8 ones."""
+STRIP_VECTORS = 4 if HAS_AVX512 else 1
+"""A tile is made in strips, whose sums fit in the registers together."""
+STRIP_COLUMNS = STRIP_VECTORS * LANES
 
-_SUMS_IN_REGISTERS = 24 if HAS_AVX512 else 6
 _FMA = "llvm.fmuladd.v16f32"
 _BYTES = ir.VectorType(I8, 2 * LANES)
 _INT16_PAIRS = ir.VectorType(I16, 2 * LANES)
@@ -63,7 +65,7 @@ def _make_tile(num_vectors: int) -> Callable[..., Any]:
         segments: Any,
         steps: Any,
     ) -> Any:
-        """`out[:rows] = addend[:rows] + left[:rows] @ right`, while the memory along `ahead` is prefetched.
+        """`out[:rows] = addend[:rows] + left[:rows] @ right`, while the memory along `ahead`, if any, is fetched.
 
         `right` holds the elements of the view `like`, and is walked in `segments` of `steps` words each.
         """
@@ -76,7 +78,7 @@ def _make_tile(num_vectors: int) -> Callable[..., Any]:
             for height in range(1, TILE_ROWS + 1):
                 switch.add_case(I64(height), case := builder.append_basic_block())
                 builder.position_at_end(case)
-                width = next(width for width in (num_vectors, 2, 1) if height * width <= _SUMS_IN_REGISTERS)
+                width = min(num_vectors, STRIP_VECTORS)
                 for first in range(0, num_vectors, width):
                     emitter.strip(range(height), range(first, first + width))
                 builder.branch(done)
@@ -95,6 +97,28 @@ def rows_in_word(_typing: Any, view: Any) -> Any:
     return types.int64(view), lambda *_: I64(_rows_in_word(view.element))
 
 
+@native
+def in_order(starts: View, start: int, pace: int, steps: int) -> int:
+    """Fill a segment's starts so that a tile goes straight on from `start`, `pace` bytes for each vector. That is how
+    memory is fastest. Return the walk's stride.
+    """
+    for vector in range(TILE_VECTORS):
+        starts[vector] = start + (vector // STRIP_VECTORS * STRIP_VECTORS * steps + vector % STRIP_VECTORS) * pace
+    return STRIP_VECTORS * pace
+
+
+@native
+def count_tiles(num_rows: int) -> int:
+    return (num_rows + TILE_ROWS - 1) // TILE_ROWS
+
+
+@native
+def even_tile(num_rows: int, index: int) -> tuple[int, int]:
+    """The first row and the height of a tile. They are alike in height, since a low one waits for its loads."""
+    height, num_taller = divmod(num_rows, count_tiles(num_rows))
+    return index * height + min(index, num_taller), height + (index < num_taller)
+
+
 @dataclass
 class _Emitter:
     builder: Any
@@ -102,20 +126,22 @@ class _Emitter:
     values: _Operands
 
     def strip(self, rows: range, vectors: range) -> None:
-        """Emit the part of the tile whose sums fit in the registers together."""
         builder, values = self.builder, self.values
         is_whole = self.types.left.element == types.int16
         zero = (IR_WORDS if is_whole else IR_FLOATS)(None)
         sums = {(i, j): cgutils.alloca_once_value(builder, zero) for i in rows for j in vectors}
+        rows_at = {i: _opaque(builder, self._at("left", i, I64(0))) for i in rows}
+        word_bytes = _rows_in_word(self.types.like.element) * self.types.left.itemsize
         with cgutils.for_range(builder, values.segments) as segment:
-            right, ahead = (self._walker(walk, segment.index, vectors) for walk in (values.right, values.ahead))
+            right = self._walker(values.right, segment.index, vectors)
+            ahead = self._walker(values.ahead, segment.index, vectors) if self.types.ahead != types.none else None
             with cgutils.for_range(builder, values.steps) as step:
-                for address in ahead(step.index).values():
+                for address in ahead(step.index).values() if ahead else ():
                     line = builder.inttoptr(address, I8.as_pointer())
                     call_llvm(builder, "llvm.prefetch.p0", ir.VoidType(), line, I32(0), I32(2), I32(1))
                 word = builder.add(builder.mul(segment.index, values.steps), step.index)
-                column = builder.mul(word, I64(_rows_in_word(self.types.like.element)))
-                self._step(sums, right(step.index), {i: self._at("left", i, column) for i in rows})
+                offset = builder.mul(word, I64(word_bytes))
+                self._step(sums, right(step.index), {i: builder.add(start, offset) for i, start in rows_at.items()})
         row_end = builder.mul(builder.mul(values.segments, values.steps), I64(2))
         for (i, j), place in sums.items():
             total, addend = builder.load(place), read(builder, self._at("addend", i, I64(j * LANES)), IR_FLOATS)
@@ -155,6 +181,11 @@ class _Emitter:
                     builder.store(
                         call_llvm(builder, _FMA, IR_FLOATS, factor, row, builder.load(sums[i, j])), sums[i, j]
                     )
+
+
+def _opaque(builder: Any, address: Any) -> Any:
+    """Keeps LLVM from working out each row's address from the last one's, at every step."""
+    return builder.asm(ir.FunctionType(I64, [I64]), "", "=r,0", [address], side_effect=False)
 
 
 def _rows_in_word(element: Any) -> int:
