@@ -23,7 +23,7 @@ def model_folder(model: str, revision: str | None = None, *, weights: bool) -> P
     try:
         with disable_progress_bars():
             folder = _snapshot(model, revision, _METADATA)
-        if weights and not _is_cached(model, folder.name):
+        if weights and not has_cached_weights(model, folder):
             _snapshot(model, folder.name, _WEIGHTS)
     except errors.HFValidationError as error:
         raise StartupError(f"{model} is neither a folder nor a Hub name of the form owner/model.") from error
@@ -39,10 +39,13 @@ def model_folder(model: str, revision: str | None = None, *, weights: bool) -> P
     return folder
 
 
-def _is_cached(model: str, commit: str) -> bool:
+def has_cached_weights(model: str, folder: Path) -> bool:
+    """Whether this is a model from the Hub, whose weights for the commit in `folder` were all downloaded."""
+    if Path(model).expanduser().is_dir():
+        return False
     try:
         with disable_progress_bars():
-            return any(_snapshot(model, commit, _WEIGHTS, local_files_only=True).glob(_WEIGHTS[0]))
+            return any(_snapshot(model, folder.name, _WEIGHTS, local_files_only=True).glob(_WEIGHTS[0]))
     except errors.LocalEntryNotFoundError:
         return False
 

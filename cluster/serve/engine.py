@@ -5,7 +5,6 @@ import logging
 import os
 from concurrent.futures import Future, ThreadPoolExecutor
 from functools import partial
-from importlib import import_module
 from typing import TYPE_CHECKING, Any, NoReturn
 
 import msgspec
@@ -17,6 +16,7 @@ from cluster.serve.autoscaling import LOAD
 from cluster.serve.cores import share_of_cores
 from cluster.serve.discovery import Announcement
 from cluster.serve.gpus import hide_other_gpus
+from cluster.serve.imports import import_for_good
 from cluster.serve.operator_modules import allow_operator_modules
 from cluster.serve.ranks import Ranks
 from engine_core.config import EngineConfig
@@ -42,7 +42,7 @@ class Engine:
         self._in_thread = partial(asyncio.get_running_loop().run_in_executor, thread)
         # Imported late, so that the launcher, Serve's controller and the routers never load torch. It also gives
         # Serve the time to place this replica's neighbours.
-        await self._in_thread(import_module, "workers.build")
+        await self._in_thread(import_for_good, "workers.build", "transformers.configuration_utils")
         config = msgspec.structs.replace(config, threads=config.threads or await self._in_thread(share_of_cores))
         self._server = await (self._build_group(config, ranks) if ranks else self._in_thread(self._build, config, None))
         self._load = self._server.load

@@ -15,6 +15,7 @@ from pathlib import Path
 
 from cluster.config import ServerConfig
 from cluster.serve.environment import LOOPBACK, prepare_environment, reserve_port
+from cluster.serve.imports import import_for_good
 from cluster.serve.preflight import Preflight
 from cluster.serve.processes import StopSignals, kill_descendants
 from cluster.serve.settings import ApplicationArgs, DeviceChoice, RouterSettings
@@ -36,6 +37,7 @@ def launch(
     with reservations, _private_folder() as folder, _own_processes() as signals:
         prepare_environment(folder, address, port, reservations)
         preflight = Preflight(config)
+        import_for_good("ray.serve")
         from cluster.serve.embedded import EmbeddedCluster
 
         preflight.is_done()  # Raises, if the model is known to be bad by now.

@@ -23,7 +23,7 @@ class Preflight:
         sender.close()
 
     def is_done(self) -> bool:
-        """Whether the model is on disk and supported. Raises `StartupError` if it never will be."""
+        """Whether the model is on disk. Raises `StartupError` if it is missing or seen to be unsupported."""
         if self._folder is None and self._answer.poll():
             try:
                 answer = self._answer.recv()
@@ -43,11 +43,14 @@ class Preflight:
 
 
 def _check(config: ServerConfig, answer: Connection) -> None:
-    from workers.download import model_folder
+    from workers.download import has_cached_weights, model_folder
 
     try:
         folder = model_folder(config.model, config.revision, weights=False)
-        from workers.models.spec import read_spec  # Slow to import, and a missing model need not wait for it.
+        if has_cached_weights(config.model, folder):
+            answer.send(folder)  # There is no download to spare, and the engine makes the same check.
+            return
+        from workers.models.spec import read_spec  # It takes seconds.
 
         read_spec(folder)
         answer.send(model_folder(config.model, folder.name, weights=config.load_format != "random"))

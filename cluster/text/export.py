@@ -4,6 +4,7 @@
 brings in torch, which would cost a router over 200 MB for life. In a process of its own it can do without.
 """
 
+import gc
 import json
 import sys
 
@@ -25,6 +26,7 @@ def export(folder: str) -> str:
 
 
 if __name__ == "__main__":
+    gc.disable()  # The process is short, and mostly imports.
     try:
         print(export(sys.argv[1]))
     except Exception as error:

@@ -45,13 +45,17 @@ def new_bundles(
 ) -> Bundles:
     capacity, most_spans = len(tokens.rows), block_tables.shape[1] // SPAN_BLOCKS + 1
     return Bundles(
-        *(
-            np.zeros((capacity + 1, 2), np.int32),
-            np.zeros(1, np.int32),
-            np.zeros((capacity * most_spans + 1, 4), np.int32),
-        ),
-        np.zeros(2 * capacity * block_tables.shape[1], np.int32),
-        *(max_tokens, tokens.count, tokens.rows, tokens.positions, block_tables, window, has_whole_prefixes),
+        starts=np.zeros((capacity + 1, 2), np.int32),
+        num_bundles=np.zeros(1, np.int32),
+        visits=np.zeros((capacity * most_spans + 1, 4), np.int32),
+        reads=np.zeros(2 * capacity * block_tables.shape[1], np.int32),
+        max_tokens=max_tokens,
+        num_tokens=tokens.count,
+        rows=tokens.rows,
+        positions=tokens.positions,
+        block_tables=block_tables,
+        window=window,
+        has_whole_prefixes=has_whole_prefixes,
     )
 
 

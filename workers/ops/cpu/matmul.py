@@ -28,7 +28,7 @@ GATED_COLUMNS = TILE_COLUMNS // 2
 """A gated panel holds this many gates, and then their partners."""
 
 _LEAD_BYTES = 4096 if HAS_AVX512 else 256
-"""How far a lone tile fetches ahead of its reads, for each row. Measured on Zen 5, and on Zen 3, where more is slower."""
+"""How far a lone tile fetches ahead of its reads, for each row. On Zen 3, more upsets the hardware's own fetching."""
 
 
 class Panels(NamedTuple):

@@ -42,7 +42,7 @@ def pack_matrix(arena: Arena, dtype: torch.dtype, weight: Tensor, bias: Tensor |
     weights = _in_words(arena, rows, STRIP_COLUMNS)
     bias = torch.zeros(len(rows)) if bias is None else _in_panel_order(bias.float().unsqueeze(1), is_gated).flatten()
     panels = Panels(
-        weights.unflatten(0, (-1, TILE_COLUMNS // STRIP_COLUMNS)), scales, bias, per_matrix, weights.shape[1]
+        weights.view(len(rows) // TILE_COLUMNS, -1, *weights.shape[1:]), scales, bias, per_matrix, weights.shape[1]
     )
     adapters = np.zeros((ADAPTER_SLOTS, 4), np.int64), np.zeros((ADAPTER_SLOTS, 2 * per_matrix), np.int16)
     return Matrix(panels, num_outputs // (1 + is_gated), num_inputs, is_gated, *adapters)
