@@ -22,7 +22,7 @@ applications:
       env_vars:
         HF_HUB_DISABLE_TELEMETRY: "1"
     args:
-      # Entries with one name are the roles of one model. The router's settings come from the first.
+      # Entries with one name are the roles of one model.
       models:
         - model: HuggingFaceTB/SmolLM2-135M-Instruct
           role: prefill

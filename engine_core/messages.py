@@ -154,6 +154,8 @@ class EngineInfo(Struct, frozen=True, kw_only=True):
 
     fingerprint: bytes
     """Of the weights, dtype and KV layout. Block hashes start from it."""
+    weights_digest: bytes = b""
+    """The same without the KV layout, which depends on the hardware. A response can go on wherever this is equal."""
     vocab_size: int
     max_model_len: int
     max_num_seqs: int

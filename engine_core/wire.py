@@ -113,7 +113,7 @@ class Solo(_Message, frozen=True):
 class Draining(_Message, frozen=True):
     """The engine will stop once every router has closed its link. Until then it serves as before.
 
-    A router sends it no new requests, withdraws those that another engine of the same fingerprint can take, lets the
+    A router sends it no new requests, withdraws those that another engine with the same weights can take, lets the
     rest finish, and closes the link. A router that connects later gets this right after `Welcome`.
     """
 

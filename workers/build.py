@@ -65,9 +65,10 @@ def build_runner(
     sampler = Sampler(model.ops.sampling, spec.body.vocab_size, processors, grammars, draws_ahead=overlaps)
     if device.is_gpu:
         sampler.warm_up(device.torch_device)
-    form = f"{config.dtype} {config.quantization} {model.ops.kv_layout} {config.tensor_parallel_size}"
+    weights_digest = sha256(digest.result() + f"{config.dtype} {config.quantization}".encode()).digest()
     info = EngineInfo(
-        fingerprint=sha256(digest.result() + form.encode()).digest(),
+        fingerprint=sha256(weights_digest + f"{model.ops.kv_layout} {config.tensor_parallel_size}".encode()).digest(),
+        weights_digest=weights_digest,
         vocab_size=spec.body.vocab_size,
         max_model_len=model.max_model_len,
         max_num_seqs=model.config.max_num_seqs,

@@ -178,7 +178,7 @@ class Dispatcher:
     def _place(self, flight: Flight, placement: Placement) -> None:
         engine = flight.engine = placement.engine
         self.stranded.pop(flight, None)
-        flight.call.fingerprint = engine.info.fingerprint
+        flight.call.origin = engine.info
         flight.call.num_placed += 1
         flight.num_tokens_at_placement = len(flight.token_ids)
         flight.is_started = flight.is_recalled = False

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 from msgspec.structs import replace
 
 from engine_core.hashing import BlockHasher
-from engine_core.messages import KvTransfer, NewRequest, RequestOutput
+from engine_core.messages import EngineInfo, KvTransfer, NewRequest, RequestOutput
 
 if TYPE_CHECKING:
     from cluster.routing.view import EngineView
@@ -25,14 +25,14 @@ class Call:
 
     deliver: Callable[[RequestOutput], None]
     started_at: float
-    fingerprint: bytes | None = None
-    """One response comes from one set of weights."""
+    origin: EngineInfo | None = None
+    """Of the engine that had it last. One response comes from one set of weights."""
     has_produced: bool = False
     num_placed: int = 0
 
     @property
     def is_bound(self) -> bool:
-        """Whether it is too late to change the fingerprint."""
+        """Whether it is too late to change the weights."""
         return self.has_produced or self.num_placed > 0
 
 

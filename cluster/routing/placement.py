@@ -71,10 +71,12 @@ class Placer:
             engine.send(Resync())
 
     def eligible(self, flight: Flight) -> list[EngineView]:
-        """The engines on which the flight would come out as it would have where it began."""
+        """The engines on which the flight would come out as it would have where it began, or else nearly so."""
         call, length = flight.call, flight.num_tokens + flight.num_tokens_left
-        fingerprint = call.fingerprint if call.is_bound else None
-        engines = [e for e in self.engines.values() if e.is_open and fingerprint in (None, e.info.fingerprint)]
+        engines = [engine for engine in self.engines.values() if engine.is_open]
+        if call.is_bound and (origin := call.origin):
+            engines = [engine for engine in engines if engine.info.weights_digest == origin.weights_digest]
+            engines = [engine for engine in engines if engine.info.fingerprint == origin.fingerprint] or engines
         # A shorter context is better than no engine: the stream then ends there, with the reason `length`.
         return [engine for engine in engines if engine.info.max_model_len >= length] or engines
 

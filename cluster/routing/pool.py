@@ -225,7 +225,7 @@ class EnginePool:
             return False
         # A wrong guess then costs a recompute. With nowhere else to go, it would only throw away a slow step.
         peers = (peer for peer in self._engines.values() if peer is not engine and peer.is_open)
-        if not any(peer.info.fingerprint == engine.info.fingerprint for peer in peers):
+        if not any(peer.info.weights_digest == engine.info.weights_digest for peer in peers):
             return False
         load, step_seconds = engine.load, engine.load.step_seconds
         if num_tokens := min(engine.num_pending_tokens, self._step_tokens):

@@ -14,7 +14,7 @@ from ipaddress import ip_address
 from pathlib import Path
 
 from cluster.config import ServerConfig
-from cluster.serve.environment import LOOPBACK, prepare_environment, reserve_port
+from cluster.serve.environment import DIE_WITH_PARENT, LOOPBACK, prepare_environment, reserve_port
 from cluster.serve.imports import import_for_good
 from cluster.serve.preflight import Preflight
 from cluster.serve.processes import StopSignals, kill_descendants
@@ -27,6 +27,8 @@ def launch(
 ) -> None:
     """Serve until a signal comes. A second signal cuts the streams that are still open."""
     started_at = time.monotonic()
+    if not shutil.which(DIE_WITH_PARENT.split()[0]):
+        raise StartupError("The server needs the program setpriv. Install the package util-linux.")
     reservations = ExitStack()
     address = reservations.enter_context(_reserve(host, port)).getsockname()[0]
     if router.exposes(address):

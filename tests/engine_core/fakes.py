@@ -143,11 +143,12 @@ class FakeExecutor:
             assert self.slots[place] == truth(position)
 
 
-def fake_engine(executor=None, whole_prompts=False, *, fingerprint=b"fake", **config):
+def fake_engine(executor=None, whole_prompts=False, *, fingerprint=b"fake", layout=b"", **config):
     parts = {name: config.pop(name) for name in ("clock", "peers", "read_gpu") if name in config}
     config = EngineConfig(**{"model": "fake", "kv_cache_tokens": 65536, **config})
     info = EngineInfo(
-        fingerprint=fingerprint,
+        fingerprint=fingerprint + layout,
+        weights_digest=fingerprint,
         block_bytes=BLOCK.size,
         vocab_size=VOCAB_SIZE,
         max_model_len=config.max_model_len or min(8192, config.kv_cache_tokens),

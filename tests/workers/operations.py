@@ -143,6 +143,15 @@ def infinities_left_in_a_block_do_not_reach_its_next_holder(ops, randn):
     return spoiled[:9], clean
 
 
+def sums_whose_terms_all_have_one_sign(ops, randn):
+    """The worst case for integer sums: a row times itself, and even attention over values that lie along one axis."""
+    table, layer = ops.pack(randn(TABLE_ROWS, 1020).sign()), attention_layer(ops, randn, 1, 1, 16)
+    values = torch.zeros(TABLE_ROWS, 3 * 16)
+    values[:, -1] = 1
+    results = run_steps(ops, lambda batch: ops.linear(ops.embed(table, batch), table), FEW_SIZES)
+    return results + run_steps(ops, attention_forward(ops, ops.pack(values), layer), [[(0, 0, 260)]], [range(17)])
+
+
 def scaled_looked_up_and_replaced_rows(ops, randn):
     table, places, images = ops.pack(randn(TABLE_ROWS, 70)), ops.constant(randn(70, 70)), ops.constant(randn(70, 70))
 
@@ -293,6 +302,7 @@ CHECKS = {
         for shape in ATTENTION_SHAPES
     },
     "infinities left in a block": infinities_left_in_a_block_do_not_reach_its_next_holder,
+    "sums of one sign": sums_whose_terms_all_have_one_sign,
     "attention in both directions": attention_in_both_directions,
     "attention with trailing tables": attention_in_a_window_that_reuses_its_blocks,
     "scaled, looked-up and replaced rows": scaled_looked_up_and_replaced_rows,

@@ -91,6 +91,16 @@ async def test_only_a_request_that_has_produced_nothing_moves_to_other_weights(r
     assert "same weights" in (await drain(first))[1][begun.id].failure.message
 
 
+@with_rig
+async def test_a_stream_goes_on_at_hardware_that_stores_its_cache_another_way(rig):
+    pool, request = await rig.ready_pool(rig.engine("old", slow()), wait_seconds=2), long_request()
+    submission = await pool.submit([request])
+    await first_tokens(submission)
+    rig.servers["old"].stop()
+    pool.update([rig.engine("new", layout=b"fixed point")])
+    assert (await drain(submission))[0][request.id] == expected_tokens(request)
+
+
 @pytest.mark.filterwarnings("ignore::pytest.PytestUnhandledThreadExceptionWarning")
 @with_rig
 async def test_a_request_that_kills_engines_fails_and_its_batch_mates_do_not(rig):
