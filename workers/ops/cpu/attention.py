@@ -21,7 +21,7 @@ from workers.ops.cpu.bundles import (
     Bundles,
 )
 from workers.ops.cpu.compiler import native
-from workers.ops.cpu.fixed_point import ATTENTION_LENGTH, ROW_LENGTH, is_fixed_point, store_in_units, store_row, unit_of
+from workers.ops.cpu.fixed_point import ATTENTION_LENGTH, ROW_LENGTH, UNIT_SIZE, is_fixed_point, store_in_units, store_row, unit_of
 from workers.ops.cpu.rotary import units_of
 from workers.ops.cpu.tile import (
     TILE_COLUMNS,
@@ -143,7 +143,7 @@ def _visit(job: Attend, state: _State, head: int, index: int, first: int) -> Non
     visit, per_word, size = job.bundles.visits[index], rows_in_word(job.cache), job.head_dim
     num_rows, value_steps = (visit[STOP] - visit[START]) * job.group, BLOCK_SIZE // per_word
     num_tiles, num_strips = count_tiles(num_rows), (size + TILE_COLUMNS - 1) // TILE_COLUMNS
-    read_bytes = address(job.cache[0, 0, 1]) - address(job.cache)
+    read_bytes = BLOCK_SIZE * (size + UNIT_SIZE * is_fixed_point(job.cache)) * itemsize(job.cache)
     key_pace = -(-read_bytes // (num_tiles * (size // per_word)))
     value_pace = -(-read_bytes // (num_tiles * num_strips * TILE_VECTORS * value_steps))
     value_stride = _find_blocks(job, state, head, index, value_pace)
@@ -228,7 +228,7 @@ def _weigh(state: _State, row: int, height: int, length: int, head_dim: int) -> 
     """Turn a tile's scores into weights, and fade what its rows have summed so far to suit their new peaks."""
     before = load(state.peaks, row)
     peaks = maximum(load(state.tile[0], 0), before)
-    store_below(state.peaks, row, peaks, row + height)
+    store(state.peaks, row, where(lane_numbers() < height, peaks, before))
     store(state.tile[0], 0, peaks)
     store(state.tile[1], 0, exp2(before - peaks))
     for index in range(height):

@@ -175,9 +175,7 @@ def store(_typing: Any, view: Any, index: Any, floats: Any) -> Any:
 
 
 @intrinsic
-def store_below(_typing: Any, view: Any, index: Any, floats: Any, stop: Any) -> Any:
-    """Like `store`, but it leaves `view[stop:]` alone."""
-
+def _store_masked(_typing: Any, view: Any, index: Any, floats: Any, stop: Any) -> Any:
     def emit(_context: Any, builder: Any, _signature: Any, args: Any) -> None:
         value, count = _as_stored(builder, view, args[2]), builder.trunc(builder.sub(args[3], args[1]), I32)
         place = builder.inttoptr(locate(builder, view, args[0], [args[1]])[0], value.type.as_pointer())
@@ -186,6 +184,15 @@ def store_below(_typing: Any, view: Any, index: Any, floats: Any, stop: Any) -> 
         call_llvm(builder, name, ir.VoidType(), value, place, I32(1), lanes)
 
     return types.void(view, types.int64, FLOATS, types.int64), emit
+
+
+@native
+def store_below(view: View, index: int, floats: Vector, stop: int) -> None:
+    """Like `store`, but it leaves `view[stop:]` alone. With AVX2, AMD's masked store is many times slower."""
+    if index + LANES <= stop:
+        store(view, index, floats)
+    else:
+        _store_masked(view, index, floats, stop)
 
 
 @intrinsic
