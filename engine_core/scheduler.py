@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from math import ceil, inf
 
 from engine_core.blocks import BlockPool, blocks_for
 from engine_core.config import BLOCK_SIZE, EngineConfig
@@ -21,6 +22,8 @@ class ModelNeeds:
     whole_prompts: bool = False
     """Tokens see those after them, so a prompt cannot be split. The budget must hold the longest."""
     images_per_step: int = 1
+    doubling_context: float = inf
+    """The context at which a token takes twice the arithmetic of the first."""
 
 
 @dataclass(slots=True)
@@ -172,8 +175,10 @@ class Scheduler:
 
     def _add_chunk(self, request: Request, step: Step) -> None:
         start, pending = request.num_computed_tokens, request.num_pending_tokens
-        count = min(pending, step.budget)
-        step.budget -= count
+        # Those already in the step wait for its end, so a prompt's later tokens count for more: up to two each.
+        cost = min(2, 1 + start / self._needs.doubling_context) if pending > 1 and step.requests else 1
+        count = min(pending, ceil(step.budget / cost))
+        step.budget = max(0, step.budget - ceil(count * cost))
         for image in request.spec.images:
             if image.offset < start + count and start < image.offset + image.length:
                 if not step.image_budget:

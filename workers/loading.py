@@ -1,6 +1,7 @@
 """Puts one rank's model on its device, with caches that fit beside it."""
 
 import gc
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -81,6 +82,7 @@ def load_model(
             trailing_caches=tuple(trailing.items()),
             whole_prompts=isinstance(spec.body, EncoderSpec),
             images_per_step=_GPU_IMAGES_PER_STEP if device.is_gpu else 1,
+            doubling_context=spec.body.doubling_context() if isinstance(spec.body, DecoderSpec) else math.inf,
         ),
         ops=ops,
         batch=batch,

@@ -143,8 +143,9 @@ class FakeExecutor:
             assert self.slots[place] == truth(position)
 
 
-def fake_engine(executor=None, whole_prompts=False, *, fingerprint=b"fake", layout=b"", **config):
+def fake_engine(executor=None, *, fingerprint=b"fake", layout=b"", **config):
     parts = {name: config.pop(name) for name in ("clock", "peers", "read_gpu") if name in config}
+    needs = {name: config.pop(name) for name in ("whole_prompts", "doubling_context") if name in config}
     config = EngineConfig(**{"model": "fake", "kv_cache_tokens": 65536, **config})
     info = EngineInfo(
         fingerprint=fingerprint + layout,
@@ -158,7 +159,7 @@ def fake_engine(executor=None, whole_prompts=False, *, fingerprint=b"fake", layo
     executor = executor or FakeExecutor()
     limits = config.max_num_seqs, config.max_num_batched_tokens
     caches = tuple((kind, kind.blocks_needed(*limits)) for kind in executor.trailing_kinds)
-    needs = ModelNeeds(trailing_caches=caches, whole_prompts=whole_prompts)
+    needs = ModelNeeds(trailing_caches=caches, **needs)
     return Engine(config, info, executor, SuffixDrafter() if config.speculation else None, needs, **parts)
 
 

@@ -58,6 +58,13 @@ def test_only_the_same_image_and_the_same_adapter_hit_the_cache():
     assert cached == [0, 64, 16, 16, 0, 64, 0]
 
 
+def test_a_prompt_gets_fewer_tokens_of_a_shared_step_as_they_get_dearer():
+    executor = FakeExecutor()
+    recorder = Recorder(fake_engine(executor, doubling_context=200, max_num_batched_tokens=101, speculation=False))
+    recorder.run(new_request([2], max_tokens=6), new_request([1] * 600, max_tokens=1))
+    assert [stop - start for *_, (start, stop) in spans(executor)] == [100, 67, 55, 50, 50, 50, 101, 101, 26]
+
+
 def test_a_bidirectional_prompt_is_never_split_and_ends_with_its_vector():
     executor = FakeExecutor()
     engine = fake_engine(executor, whole_prompts=True, max_num_batched_tokens=64, enable_prefix_caching=False)

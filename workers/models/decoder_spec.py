@@ -1,5 +1,6 @@
 """Describes each family as a configuration of the one decoder."""
 
+import math
 from dataclasses import dataclass
 from typing import Any
 
@@ -116,6 +117,11 @@ class DecoderSpec:
         inner = (each.count * each.intermediate_size if each else self.intermediate_size for each in self.experts)
         widths = len(self.mixers) * attention + 3 * sum(inner) + (1 if self.ties_embeddings else 2) * self.vocab_size
         return widths * self.hidden_size
+
+    def doubling_context(self) -> float:
+        """The context at which attention takes as many products as the matrices."""
+        num_layers = sum(isinstance(mixer, AttentionSpec) and not mixer.window for mixer in self.mixers)
+        return self.num_values() / (2 * self.num_heads * self.head_dim * num_layers) if num_layers else math.inf
 
 
 def describe_decoder(config: Any, *, ties_embeddings: bool) -> DecoderSpec:

@@ -21,7 +21,15 @@ from workers.ops.cpu.bundles import (
     Bundles,
 )
 from workers.ops.cpu.compiler import native
-from workers.ops.cpu.fixed_point import ATTENTION_LENGTH, ROW_LENGTH, UNIT_SIZE, is_fixed_point, store_in_units, store_row, unit_of
+from workers.ops.cpu.fixed_point import (
+    ATTENTION_LENGTH,
+    ROW_LENGTH,
+    UNIT_SIZE,
+    is_fixed_point,
+    store_in_units,
+    store_row,
+    unit_of,
+)
 from workers.ops.cpu.rotary import units_of
 from workers.ops.cpu.tile import (
     TILE_COLUMNS,
