@@ -125,13 +125,14 @@ def _load(
     if config.quantization == "fp8":
         weights = Fp8Weights(weights, device.torch_device)
     ops = _choose_ops(config, dtype, device)
-    if group is None:
-        return load_model(config, spec, folder, weights, ops, device, int)
-    whole = divisible_body(spec)
-    weights, ops = ShardedWeights(weights, whole, group.rank, group.size), cast(Ops, ShardedOps(ops, group))
-    return load_model(
-        config, replace(spec, body=shard_spec(whole, group.size)), folder, weights, ops, device, group.least
-    )
+    if group:
+        whole = divisible_body(spec)
+        spec = replace(spec, body=shard_spec(whole, group.size))
+        weights, ops = ShardedWeights(weights, whole, group.rank, group.size), cast(Ops, ShardedOps(ops, group))
+    model = load_model(config, spec, folder, weights, ops, device, group.least if group else int)
+    if not device.uses_triton:
+        torch.set_num_threads(1)  # From now on, a second pool would fight the kernels' own for the cores.
+    return model
 
 
 def _choose_ops(config: EngineConfig, dtype: torch.dtype, device: Device) -> Ops:
@@ -144,8 +145,8 @@ def _choose_ops(config: EngineConfig, dtype: torch.dtype, device: Device) -> Ops
 
     from workers.ops.cpu.ops import CpuOps
 
-    torch.set_num_threads(1)  # A second pool would fight the kernels' own for the cores.
     threads = config.threads or max(1, usable_cores() // config.tensor_parallel_size)
+    torch.set_num_threads(threads)  # For packing the weights.
     return CpuOps(dtype, threads, quantization="int8" if config.quantization else None)
 
 
