@@ -8,14 +8,16 @@ from functools import partial
 from benchmarks.features.harness import PROSE, Bench, chats, rate, serve
 from cluster.offline import LLM
 from tests.e2e.servers import MODEL, Server
+from workers.ops.cpu.compiler import HAS_AVX512
 
 _AVX2 = {"NUMBA_CPU_NAME": "haswell", "NUMBA_CPU_FEATURES": "+avx,+avx2,+fma"}
 _VARIANTS = {
     "bfloat16": ([], {}),
     "int8": (["--quantization", "int8"], {}),
     "float32": (["--dtype", "float32"], {}),
-    "bfloat16 on the AVX2 kernels": ([], _AVX2),
 }
+if HAS_AVX512:
+    _VARIANTS["bfloat16 on the AVX2 kernels"] = ([], _AVX2)
 
 
 def speeds(bench: Bench) -> None:

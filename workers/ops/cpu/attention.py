@@ -9,28 +9,11 @@ from typing import NamedTuple
 import numpy as np
 
 from engine_core.config import BLOCK_SIZE
-from workers.ops.cpu.bundles import (
-    POSITION,
-    READ,
-    SPAN,
-    SPAN_BLOCKS,
-    START,
-    STOP,
-    TOKEN,
-    VISIT,
-    Bundles,
-)
+from workers.ops.cpu.bundles import POSITION, READ, SPAN, SPAN_BLOCKS, START, STOP, TOKEN, VISIT, Bundles
 from workers.ops.cpu.compiler import native
-from workers.ops.cpu.fixed_point import (
-    ATTENTION_LENGTH,
-    ROW_LENGTH,
-    UNIT_SIZE,
-    is_fixed_point,
-    store_in_units,
-    store_row,
-    unit_of,
-)
+from workers.ops.cpu.fixed_point import ROW_LENGTH, UNIT_SIZE, is_fixed_point, store_row
 from workers.ops.cpu.rotary import units_of
+from workers.ops.cpu.softmax import Softmax, begin, find_peak, finish, weigh
 from workers.ops.cpu.tile import (
     TILE_COLUMNS,
     TILE_ROWS,
@@ -43,21 +26,7 @@ from workers.ops.cpu.tile import (
     rows_in_word,
     tile,
 )
-from workers.ops.cpu.vectors import (
-    LANES,
-    Vector,
-    exp2,
-    fma,
-    lane_numbers,
-    load,
-    max_lane,
-    maximum,
-    splat,
-    store,
-    store_below,
-    sum_lanes,
-    where,
-)
+from workers.ops.cpu.vectors import LANES, load, store
 from workers.ops.cpu.views import View, address, columns_from, itemsize, local
 
 BUNDLE_ROWS = 8 * TILE_ROWS
@@ -83,25 +52,13 @@ class _State(NamedTuple):
 
     queries: View
     positions: View
-    sums: View
-    """[row, head_dim]: weighted values so far."""
-    peaks: View
-    """[row]: the highest score so far. Weights are relative to it."""
-    totals: View
-    """[row, lanes]: the sum of the weights."""
-    tile: View
-    """[peak or fading, tile row]"""
-    scores: View
-    weights: View
-    """[tile row, span]"""
-    units: View
-    """[keys or values, span], in fixed point."""
+    softmax: Softmax
     keys: View
     beyond_keys: View
-    """[4 blocks, block]: addresses."""
+    """[4 blocks, block]: the addresses to read, and those to fetch meanwhile."""
     values: View
     beyond_values: View
-    """[block, vector]: addresses."""
+    """[block, vector]: likewise."""
 
 
 @native
@@ -110,39 +67,33 @@ def attend(job: Attend, task: int) -> None:
     head, bundle = divmod(task, bundles.num_bundles[0])
     first, stop = bundles.starts[bundle, TOKEN], bundles.starts[bundle + 1, TOKEN]
     num_rows, width = (stop - first) * job.group, (size + TILE_COLUMNS - 1) // TILE_COLUMNS * TILE_COLUMNS
-    state = _State(
-        local(job.like, num_rows, width + 2 * LANES),
-        local(np.int64, 1, num_rows)[0],
-        local(np.float32, num_rows, width),
-        local(np.float32, 1, num_rows + LANES)[0],
-        local(np.float32, num_rows, LANES),
-        local(np.float32, 2, LANES),
-        local(np.float32, TILE_ROWS, SPAN),
-        local(job.like, TILE_ROWS, SPAN + 2 * LANES),
-        local(np.float32, 2, SPAN),
-        local(np.int64, SPAN_BLOCKS // TILE_VECTORS, TILE_VECTORS),
-        local(np.int64, SPAN_BLOCKS // TILE_VECTORS, TILE_VECTORS),
-        local(np.int64, SPAN_BLOCKS, TILE_VECTORS),
-        local(np.int64, SPAN_BLOCKS, TILE_VECTORS),
+    running = Softmax(
+        sums=local(np.float32, num_rows, width),
+        peaks=local(np.float32, 1, num_rows + LANES)[0],
+        totals=local(np.float32, num_rows, LANES),
+        tile=local(np.float32, 2, LANES),
+        scores=local(np.float32, TILE_ROWS, SPAN),
+        weights=local(job.like, TILE_ROWS, SPAN + 2 * LANES),
+        units=local(np.float32, 2, SPAN),
     )
-    store(state.tile[0], 0, splat(0.0))
-    store(state.peaks, num_rows, splat(0.0))
+    state = _State(
+        queries=local(job.like, num_rows, width + 2 * LANES),
+        positions=local(np.int64, 1, num_rows)[0],
+        softmax=running,
+        keys=local(np.int64, SPAN_BLOCKS // TILE_VECTORS, TILE_VECTORS),
+        beyond_keys=local(np.int64, SPAN_BLOCKS // TILE_VECTORS, TILE_VECTORS),
+        values=local(np.int64, SPAN_BLOCKS, TILE_VECTORS),
+        beyond_values=local(np.int64, SPAN_BLOCKS, TILE_VECTORS),
+    )
+    begin(running, num_rows, width)
     for row in range(num_rows):
         token, place = first + row // job.group, (head * job.group + row % job.group) * size
         store_row(state.queries[row], job.queries[token] + place, size, ROW_LENGTH)
-        for column in range(0, width, LANES):
-            store(state.sums[row], column, splat(0.0))
-        state.positions[row], state.peaks[row] = bundles.positions[token], -1e30
-        store(state.totals[row], 0, splat(0.0))
-
+        state.positions[row] = bundles.positions[token]
     for index in range(bundles.starts[bundle, VISIT], bundles.starts[bundle + 1, VISIT]):
         _visit(job, state, head, index, first)
-
     for row in range(num_rows):
-        out = job.out[first + row // job.group] + (head * job.group + row % job.group) * size
-        factor = np.float32(1.0) / sum_lanes(load(state.totals[row], 0))
-        for column in range(0, size, LANES):
-            store_below(out, column, load(state.sums[row], column) * factor, size)
+        finish(running, row, job.out[first + row // job.group] + (head * job.group + row % job.group) * size, size)
 
 
 @native
@@ -154,7 +105,7 @@ def _visit(job: Attend, state: _State, head: int, index: int, first: int) -> Non
     read_bytes = BLOCK_SIZE * (size + UNIT_SIZE * is_fixed_point(job.cache)) * itemsize(job.cache)
     key_pace = -(-read_bytes // (num_tiles * (size // per_word)))
     value_pace = -(-read_bytes // (num_tiles * num_strips * TILE_VECTORS * value_steps))
-    value_stride = _find_blocks(job, state, head, index, value_pace)
+    running, value_stride = state.softmax, _find_blocks(job, state, head, index, value_pace)
     for tile_index in range(num_tiles):
         row, height = even_tile(num_rows, tile_index)
         row, furthest = row + (visit[START] - first) * job.group, -1
@@ -164,21 +115,19 @@ def _visit(job: Attend, state: _State, head: int, index: int, first: int) -> Non
             continue
         num_blocks = min(SPAN_BLOCKS, furthest // BLOCK_SIZE + 1)
         for part in range((num_blocks + TILE_VECTORS - 1) // TILE_VECTORS):
-            keys, scores = Walk(state.keys + part, 0, VECTOR_BYTES), columns_from(state.scores, part * TILE_COLUMNS)
+            keys, scores = Walk(state.keys + part, 0, VECTOR_BYTES), columns_from(running.scores, part * TILE_COLUMNS)
             ahead = Walk(state.beyond_keys + part, tile_index * (size // per_word) * key_pace, key_pace)
             tile(scores, job.zeros, state.queries + row, height, job.cache, keys, ahead, 1, size // per_word)
         for offset in range(height):
             seen = state.positions[row + offset] + 1 - visit[POSITION]
-            state.tile[0, offset] = _find_peak(state, offset, seen - job.bundles.window, seen, num_blocks * BLOCK_SIZE)
-        _weigh(state, row, height, num_blocks * BLOCK_SIZE, size)
+            find_peak(running, offset, seen - job.bundles.window, seen, num_blocks * BLOCK_SIZE)
+        weigh(running, row, height, num_blocks * BLOCK_SIZE, size)
         for strip in range(num_strips):
-            values, sums = (
-                Walk(state.values, strip * TILE_VECTORS * VECTOR_BYTES, 4 * size),
-                columns_from(state.sums + row, strip * TILE_COLUMNS),
-            )
+            values = Walk(state.values, strip * TILE_VECTORS * VECTOR_BYTES, 4 * size)
+            sums = columns_from(running.sums + row, strip * TILE_COLUMNS)
             fetched = (tile_index * num_strips + strip) * TILE_VECTORS * value_steps * value_pace
             ahead = Walk(state.beyond_values, fetched, value_stride)
-            tile(sums, sums, state.weights, height, job.cache, values, ahead, num_blocks, value_steps)
+            tile(sums, sums, running.weights, height, job.cache, values, ahead, num_blocks, value_steps)
 
 
 @native
@@ -195,8 +144,8 @@ def _find_blocks(job: Attend, state: _State, head: int, index: int, pace: int) -
         beyond = address(_locate(job, head, read + count + _LEAD))
         stride = in_order(state.beyond_values[place], beyond, pace, BLOCK_SIZE // rows_in_word(job.cache))
         if is_fixed_point(job.cache):
-            store(state.units[0], place * BLOCK_SIZE, load(units_of(keys, job.head_dim), 0))
-            store(state.units[1], place * BLOCK_SIZE, load(units_of(values, job.head_dim), 0))
+            store(state.softmax.units[0], place * BLOCK_SIZE, load(units_of(keys, job.head_dim), 0))
+            store(state.softmax.units[1], place * BLOCK_SIZE, load(units_of(values, job.head_dim), 0))
     return stride
 
 
@@ -207,53 +156,3 @@ def _locate(job: Attend, head: int, read: int) -> View:
     count = bundles.visits[bundles.starts[bundles.num_bundles[0], VISIT], READ]
     code = bundles.reads[read if read < count else min(read - count, count - 1)]
     return job.cache[code >> 1, head + (read >= count), code & 1]
-
-
-@native
-def _find_peak(state: _State, index: int, low: int, high: int, length: int) -> float:
-    """The highest score from `low` to `high`. The others become minus infinity, and so will change nothing."""
-    peak, whole = splat(-np.inf), 0 if low > 0 else min(max(0, high), length) // LANES * LANES
-    for column in range(0, whole, LANES):
-        scores = _scores(state, index, column)
-        store(state.scores[index], column, scores)
-        peak = maximum(scores, peak)
-    for column in range(whole, length, LANES):
-        columns = lane_numbers() + column
-        scores = where((columns >= low) & (columns < high), _scores(state, index, column), -np.inf)
-        store(state.scores[index], column, scores)
-        peak = maximum(scores, peak)
-    return max_lane(peak)  # type: ignore[no-any-return]
-
-
-@native
-def _scores(state: _State, index: int, column: int) -> Vector:
-    scores = load(state.scores[index], column)
-    return scores * load(state.units[0], column) if is_fixed_point(state.weights) else scores
-
-
-@native
-def _weigh(state: _State, row: int, height: int, length: int, head_dim: int) -> None:
-    """Turn a tile's scores into weights, and fade what its rows have summed so far to suit their new peaks."""
-    before = load(state.peaks, row)
-    peaks = maximum(load(state.tile[0], 0), before)
-    store(state.peaks, row, where(lane_numbers() < height, peaks, before))
-    store(state.tile[0], 0, peaks)
-    store(state.tile[1], 0, exp2(before - peaks))
-    for index in range(height):
-        peak, fading, sums = state.tile[0, index], state.tile[1, index], state.sums[row + index]
-        total, squares = load(state.totals[row + index], 0) * fading, splat(0.0)
-        for column in range(0, length, LANES):
-            weight = exp2(load(state.scores[index], column) - peak, itemsize(state.weights) == 2)
-            total += weight
-            if is_fixed_point(state.weights):
-                weight = weight * load(state.units[1], column)
-                squares = fma(weight, weight, squares)
-                store(state.scores[index], column, weight)
-            else:
-                store(state.weights[index], column, weight)
-        if is_fixed_point(state.weights):
-            unit = unit_of(sum_lanes(squares), ATTENTION_LENGTH)
-            store_in_units(state.weights[index], state.scores[index], length, unit)
-        store(state.totals[row + index], 0, total)
-        for column in range(0, head_dim, LANES):
-            store(sums, column, load(sums, column) * fading)

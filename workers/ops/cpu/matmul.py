@@ -72,11 +72,9 @@ def multiply(job: Product, task: int) -> None:
     right = Walk(starts, 0, in_order(starts[0], address(weights[panel]), vector_bytes, num_words))
     # Each tile fetches its part of the panel that comes next.
     following, pace = job.sequels[panel, 0], -(-job.sequels[panel, 1] // (num_tiles * num_words * TILE_VECTORS))
-    if num_tiles == 1:  # Widening int8 leaves time to look further.
-        following, pace = (
-            starts[0, 0] + _LEAD_BYTES * (stop - first) * (4 if itemsize(weights) == 1 else 1),
-            vector_bytes,
-        )
+    if num_tiles == 1:
+        lead = _LEAD_BYTES * (stop - first) * (4 if itemsize(weights) == 1 else 1)  # Widening int8 takes time.
+        following, pace = starts[0, 0] + lead, vector_bytes
     for index in range(num_tiles):
         row, height = even_tile(stop - first, index)
         row, start = first + row, following + index * num_words * TILE_VECTORS * pace
@@ -100,10 +98,8 @@ def link(earlier: Product, later: Product, num_threads: int) -> None:
         return
     weights = later.panels.weights
     for share in range(num_threads):
-        last, first = (
-            share_start(len(earlier.sequels), share + 1, num_threads) - 1,
-            share_start(len(weights), share, num_threads),
-        )
+        last = share_start(len(earlier.sequels), share + 1, num_threads) - 1
+        first = share_start(len(weights), share, num_threads)
         earlier.sequels[last] = weights.data_ptr() + first * weights[0].nbytes, weights[0].nbytes
 
 
