@@ -12,6 +12,8 @@ from engine_core.stats import EngineStats
 from engine_core.trailing import TrailingCache, TrailingKind
 from engine_core.waiting import WaitingQueue
 
+_CROWD = 16
+
 
 @dataclass(frozen=True, kw_only=True)
 class ModelNeeds:
@@ -175,8 +177,9 @@ class Scheduler:
 
     def _add_chunk(self, request: Request, step: Step) -> None:
         start, pending = request.num_computed_tokens, request.num_pending_tokens
-        # Those already in the step wait for its end, so a prompt's later tokens count for more: up to two each.
-        cost = min(2, 1 + start / self._needs.doubling_context) if pending > 1 and step.requests else 1
+        # The more that wait for the step's end, the more of their true cost a prompt's later tokens count for.
+        surcharge = min(1, start / self._needs.doubling_context) * min(1, len(step.requests) / _CROWD)
+        cost = 1 + surcharge if pending > 1 else 1
         count = min(pending, ceil(step.budget / cost))
         step.budget = max(0, step.budget - ceil(count * cost))
         for image in request.spec.images:

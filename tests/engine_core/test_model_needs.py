@@ -58,11 +58,14 @@ def test_only_the_same_image_and_the_same_adapter_hit_the_cache():
     assert cached == [0, 64, 16, 16, 0, 64, 0]
 
 
-def test_a_prompt_gets_fewer_tokens_of_a_shared_step_as_they_get_dearer():
-    executor = FakeExecutor()
-    recorder = Recorder(fake_engine(executor, doubling_context=200, max_num_batched_tokens=101, speculation=False))
-    recorder.run(new_request([2], max_tokens=6), new_request([1] * 600, max_tokens=1))
-    assert [stop - start for *_, (start, stop) in spans(executor)] == [100, 67, 55, 50, 50, 50, 101, 101, 26]
+@pytest.mark.parametrize(
+    ("num_streams", "sizes"), [(0, [100] * 4), (4, [100, 89, 81, 80, 50]), (20, [100, 67, 55, 50, 50, 50, 28])]
+)
+def test_a_prompts_later_tokens_get_less_of_a_step_that_others_wait_for(num_streams, sizes):
+    executor, config = FakeExecutor(), {"max_num_batched_tokens": 100 + num_streams, "speculation": False}
+    streams = [new_request([2], max_tokens=len(sizes)) for _ in range(num_streams)]
+    Recorder(fake_engine(executor, doubling_context=200, **config)).run(*streams, new_request([1] * 400, max_tokens=1))
+    assert [stop - start for *_, (start, stop) in spans(executor)] == sizes
 
 
 def test_a_bidirectional_prompt_is_never_split_and_ends_with_its_vector():
