@@ -1,4 +1,4 @@
-"""16-bit fixed point, for CPUs that multiply int16 twice as fast as float32 and cannot multiply bfloat16 at all.
+"""16-bit fixed point, for CPUs that multiply int16 faster than float32 and cannot multiply bfloat16 at all.
 
 A row becomes whole numbers and one float32, their unit. The unit gives the row a set Euclidean length. No dot product
 exceeds the product of its vectors' lengths, so lengths that multiply to less than 2**31 keep every int32 sum exact.
