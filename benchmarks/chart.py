@@ -1,4 +1,4 @@
-"""Draws docs/performance.png from the first table of docs/performance.md: `python -m benchmarks.chart`."""
+"""Draws docs/performance.png from the table below it in docs/performance.md: `python -m benchmarks.chart`."""
 
 import itertools
 from pathlib import Path
@@ -10,7 +10,7 @@ SERVERS = {"Cownose": "#0b6e99", "vLLM": "#e0a030", "OpenVINO GenAI": "#8a8f98",
 
 
 def read_table() -> list[dict[str, str]]:
-    lines = itertools.dropwhile(lambda line: not line.startswith("|"), PAGE.read_text().splitlines())
+    lines = itertools.dropwhile(lambda line: not line.startswith("| SmolLM2 |"), PAGE.read_text().splitlines())
     table = itertools.takewhile(lambda line: line.startswith("|"), lines)
     header, _, *rows = ([cell.strip(" *`") for cell in line.strip("|").split("|")] for line in table)
     return [dict(zip(header, row, strict=True)) for row in rows]
@@ -25,7 +25,7 @@ def main() -> None:
         axes.set(title=f"{row['SmolLM2']}, {row['Workload']}", xticks=[], ylim=(len(SERVERS) - 0.5, -0.5))
         axes.margins(x=0.25)
         axes.spines[["top", "right", "bottom"]].set_visible(False)
-    figure.suptitle("Output tokens per second, on two CPU cores")
+    figure.suptitle("Output tokens per second, on two Zen 3 cores")
     figure.savefig(PAGE.with_suffix(".png"), dpi=90)
 
 
