@@ -75,8 +75,9 @@ class Placer:
         call, length = flight.call, flight.num_tokens + flight.num_tokens_left
         engines = [engine for engine in self.engines.values() if engine.is_open]
         if call.is_bound and (origin := call.origin):
-            engines = [engine for engine in engines if engine.info.weights_digest == origin.weights_digest]
-            engines = [engine for engine in engines if engine.info.fingerprint == origin.fingerprint] or engines
+            matching = [engine for engine in engines if engine.info.fingerprint == origin.fingerprint]
+            digest = origin.weights_digest or None  # An engine that gives none is like no other.
+            engines = matching or [engine for engine in engines if engine.info.weights_digest == digest]
         # A shorter context is better than no engine: the stream then ends there, with the reason `length`.
         return [engine for engine in engines if engine.info.max_model_len >= length] or engines
 
